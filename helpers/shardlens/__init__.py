@@ -1,0 +1,69 @@
+"""See where JAX puts an array's shards, and which collectives move them.
+
+Names load on first use, so that reading a dump never waits for JAX or matplotlib.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardlens.model.errors import ShardlensError, ShardlensWarning
+
+if TYPE_CHECKING:
+    from shardlens import widgets
+    from shardlens.api.comparison import compare
+    from shardlens.api.conversion import to_shardy
+    from shardlens.api.inspection import inspect
+    from shardlens.api.placement import Placement, show
+    from shardlens.api.reading import read
+    from shardlens.api.report import Report
+    from shardlens.api.startup import setup
+    from shardlens.api.testing import assert_traffic
+    from shardlens.course import exercise, exercises, tally
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Placement",
+    "Report",
+    "ShardlensError",
+    "ShardlensWarning",
+    "assert_traffic",
+    "compare",
+    "exercise",
+    "exercises",
+    "inspect",
+    "read",
+    "setup",
+    "show",
+    "tally",
+    "to_shardy",
+    "widgets",
+]
+
+_HOMES = {
+    "Placement": "api.placement",
+    "Report": "api.report",
+    "assert_traffic": "api.testing",
+    "compare": "api.comparison",
+    "exercise": "course",
+    "exercises": "course",
+    "inspect": "api.inspection",
+    "read": "api.reading",
+    "setup": "api.startup",
+    "show": "api.placement",
+    "tally": "course",
+    "to_shardy": "api.conversion",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "widgets":
+        return importlib.import_module("shardlens.widgets")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardlens' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"shardlens.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,120 @@
+"""A compiled or lowered program, reduced to its communication."""
+
+from dataclasses import dataclass, field
+
+from shardlens.model.mesh import Groups, Mesh
+from shardlens.model.source import Source
+
+PAIRWISE = ("collective-permute", "send", "recv")
+"""Kinds whose groups are (source, target) pairs."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One array that a collective carries. The compiler merges collectives, so there may be many."""
+
+    type: str
+    """On one device, in JAX's notation: "float32[16,16]"."""
+    bytes: int | None
+    source: Source | None = None
+    backward: bool | None = None
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A loop around a collective. Two collectives are in the same loop when their `Loop`s are equal."""
+
+    name: str
+    trips: int | None
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One communication step. Sizes are for one device and one execution; unknown is None."""
+
+    kind: str
+    groups: Groups | None
+    operand_bytes: int | None
+    result_bytes: int | None
+    count: int | None = 1
+    axes: tuple[str, ...] | None = None
+    source: Source | None = None
+    backward: bool | None = None
+    operands: tuple[Operand, ...] = ()
+    reason: str | None = None
+    result_types: tuple[str, ...] = ()
+    loops: tuple[Loop, ...] = ()
+    """Outermost first."""
+    branch: str | None = None
+    """The branch of a conditional that holds it, if any; `count` then assumes that the branch is taken."""
+    name: str = ""
+    """The instruction's name in the compiler's text."""
+    text_line: int | None = None
+    """Its line in that text, from 1."""
+    mesh: Mesh | None = field(default=None, repr=False)
+    """The mesh that `axes` belong to."""
+
+    @property
+    def group_size(self) -> int | None:
+        """Devices in the largest group."""
+        return None if self.groups is None else max(map(len, self.groups), default=0)
+
+    @property
+    def sent_bytes(self) -> int | None:
+        """What one device sends in one execution on a ring."""
+        if self.kind in PAIRWISE:
+            moves = self.groups is None or any(source != target for source, target in self.groups)
+            return self.result_bytes if moves else 0
+        whole = self.result_bytes if self.kind == "all-gather" else self.operand_bytes
+        n = self.group_size
+        if whole is None or n is None:
+            return None
+        if n <= 1:
+            return 0
+        if self.kind in ("collective-broadcast", "collective-reduce"):
+            return whole
+        return (2 if self.kind == "all-reduce" else 1) * whole * (n - 1) // n
+
+    @property
+    def total_sent_bytes(self) -> int | None:
+        """`sent_bytes` over one call of the program."""
+        sent = self.sent_bytes
+        return None if sent is None or self.count is None else sent * self.count
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Traffic that looks wasted."""
+
+    rule: str
+    message: str
+    """The whole story: what is wasted, on which line, and the cure."""
+    collective: Collective
+    wasted_bytes: int | None = None
+    """Sent by one device over one call, beyond what the cure would send."""
+    cure: str = ""
+
+
+@dataclass(frozen=True)
+class Program:
+    """What a reader found in one module."""
+
+    name: str
+    language: str
+    """Either "hlo" or "mlir"."""
+    collectives: tuple[Collective, ...]
+    devices: int | None = None
+    meshes: tuple[Mesh, ...] = ()
+    """Meshes with the user's axis names, the main one first. Names that the compiler made up do not count."""
+    partitioned: bool = True
+    """False if the compiler may still add collectives."""
+    platform: str | None = None
+    """One of "cpu", "gpu" and "tpu", where it is known."""
+    input_bytes: int | None = None
+    """The arguments' size on one device."""
+    flops: int | None = None
+    """Of matrix products and convolutions, on one device over one call, loop trips multiplied in."""
+    kernels: tuple[str, ...] = ()
+    """Custom kernels that may communicate on their own, out of the report's sight."""
+    notes: tuple[str, ...] = ()
+    """Sentences that the reader of a report must see to read it rightly."""

@@ -1,0 +1,35 @@
+"""How sizes, times and counts are written everywhere."""
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def format_bytes(size: float | None) -> str:
+    """`3072` becomes "3 KiB"."""
+    if size is None:
+        return "unknown"
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >= 1 << power:
+            return f"{_three_digits(size / (1 << power))} {unit}"
+    return f"{_three_digits(size)} B"
+
+
+def format_seconds(seconds: float | None) -> str:
+    """`0.00056` becomes "560 µs"."""
+    if seconds is None:
+        return "unknown"
+    for scale, unit in ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs")):
+        if seconds >= scale:
+            return f"{_three_digits(seconds / scale)} {unit}"
+    return f"{_three_digits(seconds * 1e9)} ns" if seconds else "0 s"
+
+
+def plural(count: int, noun: str) -> str:
+    """`(2, "device")` becomes "2 devices"."""
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a user's text cannot steer a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""Everything that talks to JAX: devices, targets, lowering, compiling and running."""

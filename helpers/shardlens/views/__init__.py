@@ -1,0 +1,1 @@
+"""Text, HTML and pictures, each drawn from the model."""
