@@ -1,0 +1,84 @@
+"""Measures and outlines text in the fonts that ship with matplotlib, whatever the user's settings are."""
+
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib import ft2font
+
+from shardlens.model.units import printable
+
+SIZE = 12.0
+"""The default size of text, in CSS pixels."""
+CAP_HEIGHT = 0.73
+_EM = 100
+_NO_HINTING: Any = ft2font.LoadFlags.NO_HINTING if hasattr(ft2font, "LoadFlags") else 2
+
+
+class Glyph(NamedTuple):
+    """One character at size 1, y upwards from the baseline."""
+
+    advance: float
+    vertices: np.ndarray
+    codes: np.ndarray
+
+
+@cache
+def _font(bold: bool, mono: bool) -> ft2font.FT2Font:
+    name = "DejaVuSans" + "Mono" * mono + "-Bold" * bold + ".ttf"
+    font = ft2font.FT2Font(str(Path(matplotlib.get_data_path(), "fonts", "ttf", name)))
+    font.set_size(_EM, 72)
+    return font
+
+
+@cache
+def glyph(character: str, bold: bool, mono: bool) -> Glyph:
+    font = _font(bold, mono and bool(_font(bold, mono).get_char_index(ord(character))))
+    advance = font.load_char(ord(character), flags=_NO_HINTING).linearHoriAdvance / 65536
+    vertices, codes = font.get_path()
+    return Glyph(advance / _EM, np.reshape(vertices, (-1, 2)) / _EM, np.asarray(codes, np.uint8))
+
+
+def drawable(text: str) -> str:
+    """Spell out control characters and those that the font lacks."""
+    text = printable(text)
+    if text.isascii():
+        return text
+    return "".join(c if _font(True, False).get_char_index(ord(c)) else ascii(c)[1:-1] for c in text)
+
+
+@lru_cache(maxsize=8192)
+def _advance(text: str, bold: bool, mono: bool) -> float:
+    return sum(glyph(character, bold, mono).advance for character in drawable(text))
+
+
+def text_width(text: str, size: float = SIZE, *, bold: bool = False, mono: bool = False) -> float:
+    """In CSS pixels."""
+    return size * _advance(text, bold, mono)
+
+
+def shorten(text: str, width: float, size: float = SIZE, *, bold: bool = False, mono: bool = False) -> str:
+    """`text`, cut with an ellipsis if it is wider than `width`."""
+    text = drawable(text[:1000])
+    room = width / size + 1e-6
+    if _advance(text, bold, mono) <= room:
+        return text
+    room -= glyph("…", bold, mono).advance
+    for end, character in enumerate(text):
+        room -= glyph(character, bold, mono).advance
+        if room < 0:
+            return text[:end].rstrip() + "…"
+    return text
+
+
+def wrap(text: str, width: float, size: float = SIZE, *, bold: bool = False, mono: bool = False) -> list[str]:
+    """Break at spaces into lines no wider than `width`. A word that is wider is cut."""
+    lines: list[str] = []
+    for word in text.split(" "):
+        if lines and text_width(f"{lines[-1]} {word}", size, bold=bold, mono=mono) <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(shorten(word, width, size, bold=bold, mono=mono))
+    return lines
