@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from shardlens import widgets
     from shardlens.api.comparison import compare
     from shardlens.api.conversion import to_shardy
+    from shardlens.api.hosts import run_on_hosts
     from shardlens.api.inspection import inspect
+    from shardlens.api.kernels import watch_kernel
     from shardlens.api.placement import Placement, show
     from shardlens.api.reading import read
     from shardlens.api.report import Report
@@ -33,10 +35,12 @@ __all__ = [
     "exercises",
     "inspect",
     "read",
+    "run_on_hosts",
     "setup",
     "show",
     "tally",
     "to_shardy",
+    "watch_kernel",
     "widgets",
 ]
 
@@ -49,10 +53,12 @@ _HOMES = {
     "exercises": "course",
     "inspect": "api.inspection",
     "read": "api.reading",
+    "run_on_hosts": "api.hosts",
     "setup": "api.startup",
     "show": "api.placement",
     "tally": "course",
     "to_shardy": "api.conversion",
+    "watch_kernel": "api.kernels",
 }
 
 

@@ -1,0 +1,61 @@
+"""`read`: a report from compiler text."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from shardlens.api.report import Report, Stages
+from shardlens.model.errors import ShardlensError
+from shardlens.model.limits import MAX_DEVICES
+from shardlens.model.mesh import Mesh
+from shardlens.model.program import Program
+from shardlens.readers import load_module, read_program
+
+
+def read(source: str | bytes | os.PathLike, mesh: Any = None) -> Report:
+    """Report the collectives in HLO or MLIR: text, a file, or an `xla_dump_to` folder. Compiles nothing.
+
+    `mesh` names the axes where the text does not: "dp=4,tp=2", a dict, or a `jax.sharding.Mesh`.
+    """
+    named = None if mesh is None else parse_mesh(mesh)
+    program = read_program(source)
+    if named:
+        program = with_mesh(program, named)
+    if program.language == "mlir":
+        stage, compiler = "stablehlo", "MLIR as read, not compiled"
+    elif program.partitioned:
+        stage = "optimized"
+        compiler = f"XLA for {program.platform.upper() if program.platform else 'an unknown platform'}, as read"
+    else:
+        stage, compiler = "hlo", "HLO as read, not compiled"
+    stages = Stages({stage: lambda: load_module(source)[1]}, "sl.read has only the text that it was given")
+    return Report(program, compiler, stages)
+
+
+def parse_mesh(mesh: Any) -> Mesh:
+    if isinstance(mesh, Mesh):
+        return mesh
+    if isinstance(mesh, str):
+        pairs = [(name.strip(), size.strip()) for name, _, size in (part.partition("=") for part in mesh.split(","))]
+    else:
+        shape = getattr(mesh, "shape", mesh)
+        pairs = [(str(name), str(size)) for name, size in shape.items()] if isinstance(shape, Mapping) else []
+    names = tuple(name for name, _ in pairs)
+    sizes = tuple(int(size) if size.isdecimal() and len(size) < 10 else 0 for _, size in pairs)
+    if not (names and all(names) and all(sizes)) or len(set(names)) < len(names):
+        raise ShardlensError(f'{mesh!r:.80} is no mesh. Give each axis its own name and a size, as in "dp=4,tp=2".')
+    parsed = Mesh(names, sizes)
+    if parsed.size > MAX_DEVICES:
+        raise ShardlensError(f"The mesh {parsed} is past the limit of {MAX_DEVICES:,} devices. Check its sizes.")
+    return parsed
+
+
+def with_mesh(program: Program, mesh: Mesh) -> Program:
+    highest = max((max(group, default=0) for c in program.collectives for group in c.groups or ()), default=0)
+    if (program.devices or mesh.size) != mesh.size or highest >= mesh.size:
+        raise ShardlensError(
+            f"The mesh {mesh} has {mesh.size:,} devices, and the program has {program.devices or highest + 1:,}. "
+            "Give a mesh whose sizes multiply to that."
+        )
+    return dataclasses.replace(program, meshes=(mesh,))

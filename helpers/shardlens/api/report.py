@@ -1,0 +1,165 @@
+"""`Report`: a program's communication, whether it was compiled here or read from a dump."""
+
+import dataclasses
+import linecache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from shardlens.analysis.cost import estimate
+from shardlens.analysis.explain import explain
+from shardlens.analysis.findings import find
+from shardlens.model import resources
+from shardlens.model.chips import Slice
+from shardlens.model.errors import ShardlensError
+from shardlens.model.mesh import Mesh
+from shardlens.model.program import Collective, Finding, Program
+from shardlens.model.source import Source
+from shardlens.model.traffic import total
+from shardlens.views.document import Block, Displayed
+from shardlens.views.report_json import report_dict
+from shardlens.views.report_tables import cost_blocks, memory_blocks, report_blocks
+
+if TYPE_CHECKING:
+    from shardlens.runtime.build import Build
+    from shardlens.views.picture import Picture
+
+STAGES = ("jaxpr", "stablehlo", "propagated", "partitioned", "optimized")
+
+
+class _NoSuchStage(ShardlensError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Stages(Mapping[str, str]):
+    """The program's text at each stage, computed when first asked for."""
+
+    def __init__(self, makers: Mapping[str, Callable[[], str]], why_missing: str) -> None:
+        self._makers, self._why_missing = makers, why_missing
+        self._texts: dict[str, str] = {}
+
+    def __getitem__(self, name: str) -> str:
+        if name not in self._makers:
+            why = f": {self._why_missing}" if name in STAGES else ""
+            raise _NoSuchStage(f"This report has no stage {name!r}{why}. Its stages are {', '.join(self)}.")
+        if name not in self._texts:
+            self._texts[name] = self._makers[name]()
+        return self._texts[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __repr__(self) -> str:
+        return f"Stages({', '.join(self)})"
+
+
+class Memory(Displayed, resources.Memory):
+    """Bytes on one device, as the compiler counts them."""
+
+    def _blocks(self) -> Sequence[Block]:
+        return memory_blocks(self)
+
+
+class Cost(Displayed, resources.Cost):
+    """Estimated seconds for one call on a TPU slice."""
+
+    def _blocks(self) -> Sequence[Block]:
+        return cost_blocks(self)
+
+
+class Report(Displayed):
+    """What `sl.inspect` and `sl.read` return. It shows as a table in a notebook and as plain text in a terminal."""
+
+    def __init__(
+        self, program: Program, compiler: str, stages: Stages, build: "Build | None" = None, target: str | None = None
+    ) -> None:
+        self.program = explain(program)
+        self.compiler = compiler
+        """Which compiler chose these collectives."""
+        self.stages = stages
+        self.target = target
+        """The TPU slice that it was compiled for, if it was."""
+        self._build = build
+
+    @property
+    def collectives(self) -> tuple[Collective, ...]:
+        """In program order."""
+        return self.program.collectives
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        """Traffic that looks wasted."""
+        return find(self.program)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.program.notes
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.program.meshes[0] if self.program.meshes else None
+
+    @property
+    def sent_bytes(self) -> int | None:
+        """What one device sends in one call, every branch of a conditional included; None if any part is unknown."""
+        return total(collective.total_sent_bytes for collective in self.collectives)
+
+    @cached_property
+    def memory(self) -> Memory | None:
+        """None for text that was only read: the compiler's count is not in it."""
+        memory = self._build.memory() if self._build else None
+        return memory and Memory(**dataclasses.asdict(memory))
+
+    def cost(self, target: str | None = None) -> Cost:
+        """Estimate the time on a TPU slice such as "v5e:2x4", by default the one that the report was compiled for."""
+        devices = self.program.devices or (self.mesh and self.mesh.size)
+        if target is None and self.target is None:
+            example = Slice.parse("v5e", devices or 8)
+            raise ShardlensError(f'Cost is estimated for a TPU slice. Name one: report.cost("{example}").')
+        slice_ = Slice.parse(self.target if target is None else target, devices)
+        if devices:
+            slice_.check_fits(devices)
+        cost = estimate(self.program, slice_)
+        return Cost(cost.slice, cost.collectives, cost.compute, cost.notes)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the program, on the inspected arguments unless others are given. Donated arrays are copied first."""
+        if self._build is None:
+            raise ShardlensError("sl.read compiles nothing, so this report cannot run. Use sl.inspect on MLIR text.")
+        return self._build.run(*args, **kwargs)
+
+    def timeline(self) -> "Picture":
+        """Draw the collectives in program order, sized by bytes."""
+        from shardlens.views.timeline import draw_timeline
+
+        return draw_timeline(self.program)
+
+    def by_line(self) -> "Picture":
+        """Draw the user's source with each line's traffic beside it."""
+        from shardlens.views.source_lines import draw_source_lines
+
+        sources = [part.source for c in self.collectives for part in (c, *c.operands)]  # type: ignore[attr-defined]
+        return draw_source_lines(self.program, {s.file: lines for s in sources if s and (lines := self._lines(s.file))})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain data, ready for `json.dumps`; docs/command-line.md describes the format."""
+        versions = self._build.versions if self._build else None
+        return report_dict(self.program, self.findings, self.memory, self.compiler, versions, self.target)
+
+    def _lines(self, file: str) -> list[str]:
+        # A dump may come from another machine, where a file of the same name held other code.
+        return [line.rstrip("\r\n") for line in linecache.getlines(file)] if self._build else []
+
+    def _code(self, source: Source) -> str:
+        code = "".join(self._lines(source.file)[source.line - 1 : source.line]).strip()
+        return code if len(code) <= 110 else code[:109] + "…"
+
+    def _blocks(self) -> Sequence[Block]:
+        return report_blocks(self.program, self.findings, self.compiler, self._code)

@@ -1,0 +1,60 @@
+"""The random arguments that a check gives to a learner's function."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from shardlens.course.layouts import without_sums
+
+
+@dataclass(frozen=True)
+class Input:
+    """One array argument. By default its values are small whole numbers, which every compiler adds exactly."""
+
+    shape: tuple[int, ...]
+    spec: PartitionSpec = field(default_factory=PartitionSpec)
+    dtype: Any = np.float32
+    draw: Callable[[np.random.Generator, tuple[int, ...]], Any] | None = None
+    """Gives other values. They are cast to `dtype`, unless they are a JAX array such as a key."""
+
+    def values(self, rng: np.random.Generator) -> Any:
+        drawn = rng.integers(-4, 5, self.shape) if self.draw is None else self.draw(rng, self.shape)
+        return drawn if isinstance(drawn, jax.Array) else np.asarray(drawn).astype(self.dtype)
+
+    def place(self, values: Any, mesh: Mesh, rng: np.random.Generator) -> jax.Array:
+        sharding = NamedSharding(mesh, self.spec)
+        return _as_partial_sums(values, sharding, rng) if self.spec.unreduced else jax.device_put(values, sharding)
+
+    def abstract(self, mesh: Mesh | None) -> jax.ShapeDtypeStruct:
+        sharding = None if mesh is None else NamedSharding(mesh, self.spec)
+        return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=sharding)
+
+
+def draw_arguments(inputs: Any, mesh: Mesh | None, seed: int) -> tuple[Any, Any]:
+    """Values for a pytree of `Input`s: on the host, and placed on `mesh` if there is one."""
+    rng = np.random.default_rng(seed)
+    values = jax.tree.map(lambda each: each.values(rng), inputs)
+    if mesh is None:
+        return values, values
+    return values, jax.tree.map(lambda each, value: each.place(value, mesh, rng), inputs, values)
+
+
+def _as_partial_sums(total: np.ndarray, sharding: NamedSharding, rng: np.random.Generator) -> jax.Array:
+    """An unreduced array whose random terms add up to `total`."""
+    mesh = sharding.mesh
+    dims = [dim for dim, axis in enumerate(mesh.axis_names) if axis in sharding.spec.unreduced]
+    sizes = [mesh.devices.shape[dim] for dim in dims]
+    terms = rng.integers(-4, 5, (math.prod(sizes), *total.shape)).astype(total.dtype)
+    terms[0] = total - terms[1:].sum(axis=0)
+    terms = terms.reshape(*sizes, *total.shape)
+    indices = without_sums(sharding).devices_indices_map(total.shape)
+    shards = [
+        jax.device_put(terms[tuple(at[dim] for dim in dims)][indices[device]], device)
+        for at, device in np.ndenumerate(mesh.devices)
+    ]
+    return jax.make_array_from_single_device_arrays(total.shape, sharding, shards)

@@ -1,0 +1,1 @@
+"""One file of exercises for each lesson, found by its `LESSON = "NN"` line. They hold the answers."""

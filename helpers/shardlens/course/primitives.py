@@ -1,0 +1,27 @@
+"""Which of JAX's operations a function calls, read from its jaxpr."""
+
+from collections.abc import Iterator
+from typing import Any
+
+# One function of JAX binds different primitives, by version and by the type of its argument.
+_FAMILIES = {
+    "psum": {"psum", "psum2", "psum_invariant", "unreduced_psum"},
+    "all_gather": {"all_gather", "all_gather_invariant", "all_gather_reduced"},
+    "psum_scatter": {"reduce_scatter", "unreduced_reduce_scatter"},
+    "with_sharding_constraint": {"sharding_constraint"},
+}
+
+
+def operations_in(jaxpr: Any) -> set[str]:
+    """The primitives at every depth, and the functions that bind them."""
+    names = set(_primitives(jaxpr))
+    return names | {function for function, family in _FAMILIES.items() if family & names}
+
+
+def _primitives(value: Any) -> Iterator[str]:
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _primitives(each)
+    for equation in getattr(value, "eqns", ()):
+        yield equation.primitive.name
+        yield from _primitives(list(equation.params.values()))

@@ -1,0 +1,197 @@
+"""Every use of JAX's private or experimental API, and every difference between JAX versions.
+
+Private modules are imported inside the functions that need them, so that an unsupported JAX still gets as far as
+`require_supported_jax`.
+"""
+
+import glob
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from shardlens.model.errors import ShardlensError
+
+OLDEST_JAX = (0, 10, 2)
+
+
+def require_supported_jax() -> None:
+    if tuple(map(int, re.findall(r"\d+", jax.__version__)[:3])) < OLDEST_JAX:
+        oldest = ".".join(map(str, OLDEST_JAX))
+        raise ShardlensError(
+            f"shardlens needs JAX {oldest} or newer, and this is JAX {jax.__version__}. Run "
+            f'`{sys.executable} -m pip install --upgrade "jax>={oldest}"` (with a TPU: "jax[tpu]>={oldest}"), '
+            "then restart Python or the kernel. On Colab, choose the latest runtime version instead."
+        )
+
+
+# Backends
+
+
+def jax_has_started() -> bool:
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
+
+
+def tpu_is_attached() -> bool:
+    """Tells without loading libtpu."""
+    from jax._src import hardware_utils
+
+    chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
+    return bool(chips or glob.glob("/dev/accel[0-9]*") or "JAX_FORCE_TPU_INIT" in os.environ)
+
+
+def gpu_may_be_attached() -> bool:
+    from jax._src import hardware_utils
+
+    return hardware_utils.has_visible_nvidia_gpu() or os.path.exists("/dev/kfd")
+
+
+def devices_by_backend() -> dict[str, list[Any]]:
+    """Starts JAX."""
+    from jax._src import xla_bridge
+
+    return {name: backend.devices() for name, backend in xla_bridge.backends().items()}
+
+
+def make_default_backend(name: str) -> None:
+    """Make `jax.devices()` answer with this backend's devices, while the others stay usable."""
+    from jax._src import xla_bridge
+
+    backend = xla_bridge.backends()[name]
+    if xla_bridge.get_backend() is not backend:
+        xla_bridge._default_backend = backend
+        xla_bridge.get_backend.cache_clear()  # type: ignore[attr-defined]
+        jax.clear_caches()
+
+
+def ambient_mesh() -> jax.sharding.Mesh | None:
+    """The mesh that `jax.set_mesh` has set."""
+    from jax._src import mesh
+
+    concrete = mesh.get_concrete_mesh()
+    return None if concrete is None or concrete.empty else concrete
+
+
+# Lowered and compiled programs
+
+
+def lowering_facts(lowered: jax.stages.Lowered) -> tuple[list[Any], list[Any], tuple[str, ...]]:
+    """The meshes that a lowered program names (arguments first), its devices in order, and its platforms."""
+    lowering: Any = lowered._lowering
+    known = lowering.compile_args
+    shardings = [*known["in_shardings"], *(known["intermediate_shardings"] or ()), *known["out_shardings"]]
+    meshes = [s.mesh for s in shardings if isinstance(s, jax.NamedSharding)] + [known["context_mesh"]]
+    return [m for m in meshes if m is not None], list(lowering._device_list or ()), tuple(lowering._platforms)
+
+
+def tpu_topology_devices(name: str, host_bounds: tuple[int, ...] | None, megacore: bool) -> list[Any]:
+    """Devices that can be compiled for but not run on. Loads libtpu."""
+    from jax.experimental import topologies
+
+    options: dict[str, Any] = {"chip_config_name": "megacore"} if megacore else {}
+    if host_bounds:
+        options["chips_per_host_bounds"] = host_bounds
+    return topologies.get_topology_desc(name, "tpu", **options).devices
+
+
+def arrange_devices(shape: Sequence[int], devices: Sequence[Any]) -> list[Any]:
+    """The order in which `jax.make_mesh` would lay a mesh of this shape on these chips."""
+    from jax.experimental import mesh_utils
+
+    return list(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True).flat)
+
+
+# Modules as text
+
+
+class Module:
+    """A parsed MLIR module."""
+
+    def __init__(self, text: str) -> None:
+        from jax._src.interpreters import mlir
+        from jax._src.lib.mlir import ir
+
+        self._context = mlir.make_ir_context()
+        try:
+            self._module = ir.Module.parse(text, self._context)
+        except ir.MLIRError as error:
+            raise ShardlensError(
+                f"JAX's MLIR parser refuses this module, so it cannot be compiled. Mend it, or use sl.read, "
+                f"which compiles nothing.\n{error}"
+            ) from None
+        functions = [op for op in self._module.body.operations if op.operation.name == "func.func"]
+        main = [op for op in functions if op.sym_name.value == "main"]
+        if not main:
+            raise ShardlensError("The module has no function @main. Give the function to be compiled that name.")
+        self._main = main[0]
+        self.uses_shardy = "sdy." in text
+
+    def count(self, name: str) -> int | None:
+        """An integer attribute of the module, such as "mhlo.num_partitions"."""
+        attributes = self._module.operation.attributes
+        return int(attributes[name].value) if name in attributes else None
+
+    def argument_types(self) -> list[tuple[tuple[int, ...], str]]:
+        """The shape and MLIR element type of each argument."""
+        return [(tuple(t.shape), str(t.element_type)) for t in self._main.type.inputs]
+
+    def result_shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(t.shape) for t in self._main.type.results]
+
+    def _left_to_compiler(self, attribute: str, count: int) -> list[bool]:
+        if attribute not in self._main.attributes:
+            return [True] * count
+        shardings = [
+            "".join(str(named.attr) for named in entry if named.name in ("sdy.sharding", "mhlo.sharding"))
+            for entry in self._main.attributes[attribute]
+        ]
+        return [not sharding or "?" in sharding for sharding in shardings]
+
+    def compile(self, devices: Sequence[Any], replicas: int, options: dict[str, Any], *, load: bool = False) -> Any:
+        """Compile as `jax.jit` would. With `load`, the result can also be run."""
+        from jax._src.lib import _jax
+        from jax.extend import backend
+
+        settings = backend.get_compile_options(
+            num_replicas=replicas,
+            num_partitions=len(devices) // replicas,
+            device_assignment=np.array([d.id for d in devices]).reshape(replicas, -1),
+            env_options_overrides=options,
+        )
+        build = settings.executable_build_options
+        build.use_spmd_partitioning = True
+        build.use_shardy_partitioner = self.uses_shardy
+        signature = self._main.type
+        build.allow_spmd_sharding_propagation_to_parameters = self._left_to_compiler("arg_attrs", len(signature.inputs))
+        build.allow_spmd_sharding_propagation_to_output = self._left_to_compiler("res_attrs", len(signature.results))
+        client = devices[0].client
+        with self._context:
+            compile_ = client.compile_and_load if load else client.compile
+            return compile_(self._module, _jax.DeviceList(tuple(devices)), settings)
+
+
+def executable_text(executable: Any) -> str:
+    return "\n\n".join(module.to_string() for module in executable.hlo_modules())
+
+
+def executable_shardings(executable: Any, devices: Sequence[Any], inputs: int, outputs: int) -> tuple[list, list]:
+    """How a loaded executable wants its arguments placed, and how it places its results."""
+    from jax._src.sharding_impls import GSPMDSharding
+
+    def convert(protos: Any, count: int) -> list[Any]:
+        if not protos:
+            return [GSPMDSharding.get_replicated(tuple(devices))] * count
+        return [GSPMDSharding(tuple(devices), proto) for proto in protos]
+
+    return convert(executable.get_parameter_shardings(), inputs), convert(executable.get_output_shardings(), outputs)
+
+
+def execute(executable: Any, arguments: Sequence[jax.Array]) -> list[list[jax.Array]]:
+    """For each result, each device's part."""
+    return executable.execute_sharded(list(arguments)).disassemble_into_single_device_arrays()

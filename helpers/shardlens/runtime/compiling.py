@@ -1,0 +1,110 @@
+"""Compile a JAX function or stage, for the attached devices or for a TPU slice."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from shardlens.model.errors import ShardlensError
+from shardlens.runtime import compat, tpu
+from shardlens.runtime.build import Build, capacity_of, local_compiler, memory_of, middle_stages
+from shardlens.runtime.lowering import Call, describe_meshes, jax_stage, run
+
+
+def compile_function(fn: Any, args: tuple, kwargs: dict[str, Any], target: str | None) -> Build:
+    compat.require_supported_jax()
+    if compiled := jax_stage(fn, jax.stages.Compiled):
+        if target is not None:
+            raise ShardlensError(
+                f"A Compiled cannot be retargeted to {target}: it holds only the finished program. "
+                "Pass the function and its arguments, or the Lowered."
+            )
+        return _from_compiled(compiled, _runner(lambda: fn, compiled, args, kwargs))
+    if traced := jax_stage(fn, jax.stages.Traced):
+        lowered = traced.lower(lowering_platforms=None if target is None else ("tpu",))
+        runner = _runner(lambda: fn.lower().compile(), lowered, args, kwargs)
+        return _from_lowered(lowered, target, lambda: traced, runner)
+    if lowered := jax_stage(fn, jax.stages.Lowered):
+        return _from_lowered(lowered, target, None, _runner(fn.compile, lowered, args, kwargs))
+    if not callable(fn):
+        raise ShardlensError(
+            f"sl.inspect takes a function, a Lowered, a Compiled or MLIR text, not {type(fn).__name__}. "
+            "Write sl.inspect(f, x), not sl.inspect(f(x)); to draw an array, use sl.show."
+        )
+    call = Call.of(fn, args, kwargs)
+    lowered = call.lower(None if target is None else "tpu")
+    bound = len(call.args) - len(args)  # By functools.partial or as a method's self.
+
+    def in_scope(*given: Any, **named: Any) -> Any:
+        with call.scope():
+            return call.fn(*call.args[:bound], *given, **{**call.kwargs, **named})
+
+    build = _from_lowered(lowered, target, lambda: call.traced, _runner(lambda: in_scope, lowered, args, call.kwargs))
+    return dataclasses.replace(build, name=call.name)
+
+
+def _runner(function: Callable[[], Any], stage: Any, args: tuple, kwargs: dict[str, Any]) -> Callable[..., Any]:
+    def run_with(*given: Any, **named: Any) -> Any:
+        if not (given or named):
+            given, named = args, kwargs
+        if not (given or named) and stage.in_tree.num_leaves and isinstance(function(), jax.stages.Compiled):
+            raise ShardlensError("A Lowered or a Compiled does not keep its arguments. Pass them: report.run(*args).")
+        return run(function(), given, named, donates=bool(stage.donate_argnums))
+
+    return run_with
+
+
+def _from_compiled(compiled: jax.stages.Compiled, runner: Callable[..., Any]) -> Build:
+    shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
+    executable: Any = compiled.runtime_executable()
+    hlo = compiled.as_text()
+    if not hlo:
+        raise ShardlensError("This backend does not give the compiled program's text. Try the CPU, or a target=.")
+    device = next(iter(shardings[0].device_set)) if shardings else executable.local_devices()[0]
+    return Build(
+        None,
+        device.platform,
+        *local_compiler(device.platform),
+        hlo=hlo,
+        meshes=describe_meshes(s.mesh for s in shardings if isinstance(s, jax.NamedSharding)),
+        memory=lambda: memory_of(compiled.memory_analysis(), capacity_of(device)),
+        run=runner,
+        why_no_stage="a Compiled holds only the finished program. Pass the function and its arguments instead",
+    )
+
+
+def _from_lowered(
+    lowered: jax.stages.Lowered, target: str | None, traced: Callable[[], Any] | None, runner: Callable[..., Any]
+) -> Build:
+    jax_meshes, devices, platforms = compat.lowering_facts(lowered)
+    meshes = describe_meshes(jax_meshes, devices)
+    early: dict[str, Callable[[], str]] = {"jaxpr": lambda: str(traced().jaxpr)} if traced else {}
+    early["stablehlo"] = lowered.as_text
+    if target is None:
+        build = _from_compiled(lowered.compile(), runner)
+        build.meshes = meshes or build.meshes
+        build.stages = middle_stages(
+            lambda options: lowered.compile(options),  # type: ignore[arg-type]
+            lambda options: compat.Module(lowered.as_text(debug_info=True)).compile(devices, 1, options),
+        )
+        build.why_no_stage = ""
+    else:
+        text = lowered.as_text(debug_info=True)
+        build = tpu.compile_for(target, text, meshes, identity=lambda: _identity(lowered, early.get("jaxpr")))
+        if "tpu" not in platforms:
+            build.notes += (f"This was lowered for {platforms[0]}; from the function, a few operations may differ.",)
+    build.stages = early | build.stages
+    build.why_no_stage = build.why_no_stage or "a Lowered keeps no jaxpr. Pass the function and its arguments instead"
+    return build
+
+
+def _identity(lowered: jax.stages.Lowered, jaxpr: Callable[[], str] | None) -> str:
+    """Text that differs whenever the program does, but not with the file or line that it was typed in."""
+    text = lowered.as_text()
+    if jaxpr is None or "@tpu_custom_call" not in text:
+        return text
+    # A Pallas kernel's body is bytecode with file names in it; its jaxpr stands in for it.
+    text = re.sub(r"body\\22: ?\\22[\w+/=]+", "", text)
+    return text + re.sub(r" at (?:0x[0-9a-f]+|\S+:\d+)", "", jaxpr())

@@ -1,0 +1,102 @@
+"""Choose and start the devices that programs run on."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+
+import jax
+
+from shardlens.model.errors import ShardlensError
+from shardlens.model.limits import MAX_CPU_DEVICES
+from shardlens.model.units import plural
+from shardlens.runtime import compat
+
+# Without these, libtpu on a machine with no chip asks a cloud metadata address, prints alarming errors, and takes a
+# lock that stops a second kernel from loading it.
+_WITHOUT_A_CHIP = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The backend to run on, and the sentence that says so."""
+
+    backend: str
+    sentence: str
+
+
+def has_libtpu() -> bool:
+    return importlib.util.find_spec("libtpu") is not None or os.path.isfile(os.environ.get("TPU_LIBRARY_PATH", ""))
+
+
+def prepare_libtpu() -> None:
+    """Must run before libtpu loads."""
+    if has_libtpu() and not compat.tpu_is_attached():
+        for name, value in _WITHOUT_A_CHIP.items():
+            os.environ.setdefault(name, value)
+
+
+def _named(count: int, backend: str) -> str:
+    return plural(count, {"cpu": "CPU device", "tpu": "TPU chip"}.get(backend, "GPU"))
+
+
+def choose(wanted: int, counts: dict[str, int]) -> Choice:
+    """Accelerators if there are enough, else CPU devices. `counts` has the number of devices of each backend."""
+    cpus = counts.get("cpu", 0)
+    backend = max((name for name in counts if name != "cpu"), key=counts.__getitem__, default=None)
+    if backend and counts[backend] >= wanted:
+        return Choice(backend, f"Running on {_named(counts[backend], backend)}.")
+    if cpus < wanted:
+        have = " and ".join(_named(count, name) for name, count in counts.items())
+        raise ShardlensError(
+            f"{plural(wanted, 'device')} are needed, but JAX has already started with {have}, and cannot add more. "
+            "Restart Python (in a notebook: Kernel > Restart Kernel; on Colab: Runtime > Restart session) and call "
+            f"sl.setup(devices={wanted}) before anything else uses JAX."
+        )
+    if backend is None:
+        return Choice("cpu", f"Running on {_named(cpus, 'cpu')}.")
+    return Choice(
+        "cpu",
+        f"Running on {_named(cpus, 'cpu')}, as this machine has only {_named(counts[backend], backend)} "
+        f'(still there as jax.devices("{backend}")).',
+    )
+
+
+def _start_backends(wanted: int) -> str:
+    """Returns a remark if an accelerator is there but could not be started."""
+    if wanted > MAX_CPU_DEVICES:
+        raise ShardlensError(f"{wanted:,} devices are past the limit of {MAX_CPU_DEVICES:,}. Ask for fewer.")
+    jax.config.update("jax_num_cpu_devices", wanted)
+    prepare_libtpu()
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+    elif not platforms and has_libtpu() and not (compat.tpu_is_attached() or compat.gpu_may_be_attached()):
+        jax.config.update("jax_platforms", "cpu")
+    try:
+        compat.devices_by_backend()
+    except RuntimeError as error:  # Most often another kernel holds the chips.
+        jax.config.update("jax_platforms", "cpu")
+        return f" The accelerator did not start: {str(error).splitlines()[0]}"
+    return ""
+
+
+def start(wanted: int) -> str:
+    """Start JAX with `wanted` devices if it has not started, and say what runs where."""
+    compat.require_supported_jax()
+    remark = "" if compat.jax_has_started() else _start_backends(wanted)
+    choice = choose(wanted, {name: len(found) for name, found in compat.devices_by_backend().items()})
+    compat.make_default_backend(choice.backend)
+    return choice.sentence + remark
+
+
+def require(count: int) -> None:
+    """Make sure of `count` devices without a word, leaving a backend that has them as it is."""
+    if not compat.jax_has_started():
+        start(max(count, 8))
+    elif jax.device_count() < count:
+        start(count)

@@ -1,0 +1,86 @@
+"""Compile and run an MLIR module that another front end wrote."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shardlens.model.errors import ShardlensError
+from shardlens.model.mesh import Mesh
+from shardlens.model.units import plural
+from shardlens.runtime import compat, devices, tpu
+from shardlens.runtime.build import Build, capacity_of, local_compiler, memory_of, middle_stages
+
+_ELEMENTS = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "complex<f64>": "complex128"}
+_PREFIXES = {"ui": "uint", "i": "int", "f": "float"}
+
+
+def compile_module(text: str, meshes: tuple[Mesh, ...], count: int | None, target: str | None, args: tuple) -> Build:
+    """`count` is the number of devices that the module's shardings name, in case its header does not."""
+    compat.require_supported_jax()
+    module = compat.Module(text)
+    replicas = module.count("mhlo.num_replicas") or 1
+    partitions = module.count("mhlo.num_partitions")
+    count = replicas * partitions if partitions else count or replicas
+    if target is not None:
+        build = tpu.compile_for(target, text, meshes, identity=lambda: text, devices=count)
+    else:
+        devices.require(count)
+        build = _compile_here(module, jax.devices()[:count], replicas, meshes, args)
+    build.stages = {"stablehlo": lambda: text} | build.stages
+    build.why_no_stage = build.why_no_stage or "a module from another front end has no jaxpr"
+    return build
+
+
+def _compile_here(module: compat.Module, on: list[Any], replicas: int, meshes: tuple[Mesh, ...], args: tuple) -> Build:
+    try:
+        executable = module.compile(on, replicas, {}, load=True)
+    except jax.errors.JaxRuntimeError as error:
+        raise ShardlensError(
+            f"XLA cannot compile this module. Mend it, or use sl.read, which compiles nothing. XLA says: {error!s:.2000}"
+        ) from error
+
+    def run(*given: Any) -> Any:
+        if replicas > 1:
+            raise ShardlensError("Only a module with one replica can be run. Set mhlo.num_replicas = 1.")
+        with jax.set_mesh(None), jax.enable_x64(True):
+            results = _run(module, executable, on, given or args)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return Build(
+        None,
+        on[0].platform,
+        *local_compiler(on[0].platform),
+        hlo=compat.executable_text(executable),
+        meshes=meshes,
+        memory=lambda: memory_of(executable.get_compiled_memory_stats(), capacity_of(on[0])),
+        run=run,
+        stages=middle_stages(lambda options: module.compile(on, replicas, options)),
+    )
+
+
+def _dtype(element: str) -> np.dtype:
+    if element.startswith(("f8", "f6", "f4")):
+        return jnp.dtype(f"float{element[1]}_{element[2:].lower()}")
+    kind = element.rstrip("0123456789")
+    return jnp.dtype(_ELEMENTS.get(element) or _PREFIXES[kind] + element[len(kind) :])
+
+
+def _run(module: compat.Module, executable: Any, on: list[Any], args: Sequence[Any]) -> list[np.ndarray]:
+    types, shapes = module.argument_types(), module.result_shapes()
+    if [np.shape(argument) for argument in args] != [shape for shape, _ in types]:
+        raise ShardlensError(
+            f"@main takes {plural(len(types), 'array')} of shapes {[shape for shape, _ in types]}, and got "
+            f"{[np.shape(argument) for argument in args]}. Pass whole arrays: report.run(*arrays)."
+        )
+    ins, outs = compat.executable_shardings(executable, on, len(types), len(shapes))
+    placed = [
+        jax.device_put(np.asarray(argument, _dtype(element)), sharding)
+        for argument, (_, element), sharding in zip(args, types, ins, strict=True)
+    ]
+    return [
+        np.asarray(jax.make_array_from_single_device_arrays(shape, sharding, parts))
+        for shape, sharding, parts in zip(shapes, outs, compat.execute(executable, placed), strict=True)
+    ]

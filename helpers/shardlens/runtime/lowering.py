@@ -1,0 +1,113 @@
+"""Turn whatever the user hands over into JAX's stages, without running anything."""
+
+import contextlib
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from shardlens.model.errors import ShardlensError
+from shardlens.model.mesh import Mesh
+from shardlens.runtime import compat
+
+_UNNAMED_PMAP_AXIS = "_internal_pmap_axis_name"
+
+
+def _own_lower(fn: Any) -> bool:
+    """`jax.grad` and `functools.wraps` copy a pmapped function's `.lower` to their wrapper, where it is wrong."""
+    lower = getattr(fn, "lower", None)
+    return callable(lower) and lower is not getattr(getattr(fn, "__wrapped__", None), "lower", None)
+
+
+def _jit(fn: Callable, args: tuple, kwargs: dict[str, Any], *, trace_numbers: bool) -> Any:
+    """Jit `fn`, with those arguments static that hold nothing to trace, such as strings."""
+
+    def static(argument: Any) -> bool:
+        leaves = jax.tree.leaves(argument)
+        if any(hasattr(leaf, "dtype") and not isinstance(leaf, type) for leaf in leaves):
+            return False
+        return bool(leaves) and not (trace_numbers and all(isinstance(leaf, numbers.Number) for leaf in leaves))
+
+    return jax.jit(
+        fn,
+        static_argnums=[i for i, argument in enumerate(args) if static(argument)],
+        static_argnames=[name for name, argument in kwargs.items() if static(argument)],
+    )
+
+
+def jax_stage(stage: Any, kind: type) -> Any:
+    """The JAX stage of this kind that `stage` is, or wraps as flax's stages do; else None."""
+    inner = getattr(stage, kind.__name__.lower(), None)
+    return next((candidate for candidate in (stage, inner) if isinstance(candidate, kind)), None)
+
+
+@dataclass
+class Call:
+    """A function that JAX can lower, its arguments, and the mesh that was ambient when it was handed over."""
+
+    fn: Any
+    args: tuple
+    kwargs: dict[str, Any]
+    name: str
+    mesh: jax.sharding.Mesh | None = field(default_factory=compat.ambient_mesh)
+
+    @classmethod
+    def of(cls, fn: Any, args: tuple, kwargs: dict[str, Any]) -> "Call":
+        # What is jitted already is never jitted again: that would lose its donated and static arguments.
+        while True:
+            if isinstance(fn, functools.partial) and _own_lower(fn.func):
+                fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
+            elif inspect.ismethod(fn) and _own_lower(fn.__func__):
+                fn, args = fn.__func__, (fn.__self__, *args)
+            else:
+                break
+        name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+        if not _own_lower(fn):
+            return cls(_jit(fn, args, kwargs, trace_numbers=True), args, kwargs, name)
+        if hasattr(fn, "trace"):
+            return cls(fn, args, kwargs, name)
+        return cls(fn, args, kwargs, name, mesh=None)  # pmap makes its own mesh, and raises under another.
+
+    def scope(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext() if compat.ambient_mesh() == self.mesh else jax.set_mesh(self.mesh)
+
+    @functools.cached_property
+    def traced(self) -> jax.stages.Traced:
+        fn = self.fn if hasattr(self.fn, "trace") else _jit(self.fn, self.args, self.kwargs, trace_numbers=False)
+        with self.scope():
+            return jax_stage(fn.trace(*self.args, **self.kwargs), jax.stages.Traced)
+
+    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
+        with self.scope():
+            if platform is None and not hasattr(self.fn, "trace"):
+                return jax_stage(self.fn.lower(*self.args, **self.kwargs), jax.stages.Lowered)
+            return self.traced.lower(lowering_platforms=(platform,) if platform else None)
+
+
+def run(fn: Callable, args: tuple, kwargs: dict[str, Any], *, donates: bool) -> Any:
+    """Call `fn`; if it `donates` arguments, on copies, so that the user's arrays live on."""
+    leaves = jax.tree.leaves((args, kwargs))
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        raise ShardlensError("A ShapeDtypeStruct has no values to run on. Pass real arrays: report.run(*args).")
+    if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
+        raise ShardlensError("An argument has been donated or deleted since. Pass new arrays: report.run(*args).")
+    if donates:
+        with jax.set_mesh(None):
+            args, kwargs = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, (args, kwargs))
+    return fn(*args, **kwargs)
+
+
+def describe_meshes(meshes: Iterable[Any], devices: Sequence[Any] = ()) -> tuple[Mesh, ...]:
+    """The distinct meshes in the model's terms. An abstract mesh lies on `devices`."""
+    found: dict[Mesh, None] = {}
+    for mesh in dict.fromkeys(meshes):
+        if not mesh.empty:
+            on = list(mesh.devices.flat) if isinstance(mesh, jax.sharding.Mesh) else devices
+            names = tuple("pmap" if name == _UNNAMED_PMAP_AXIS else str(name) for name in mesh.axis_names)
+            ids = tuple(device.id for device in on) if len(on) == mesh.size else None
+            found[Mesh(names, tuple(mesh.axis_sizes), ids)] = None
+    return tuple(found)

@@ -1,0 +1,104 @@
+"""The real TPU compiler, with or without a chip."""
+
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from shardlens.model.chips import Slice
+from shardlens.model.errors import ShardlensError
+from shardlens.model.mesh import Mesh
+from shardlens.runtime import compat, recordings
+from shardlens.runtime.build import Build, memory_of, middle_stages, refusal
+from shardlens.runtime.devices import has_libtpu, prepare_libtpu
+from shardlens.runtime.progress import progress
+
+_INSTALL = (
+    'Install the tpu extra, `pip install ".[tpu]"` in the workbook or `pip install "jax[tpu]=={version}"` anywhere '
+    "(Linux x86-64 only; no chip is needed), and restart Python or the kernel"
+)
+
+
+def compile_for(
+    target: str,
+    text: str,
+    meshes: tuple[Mesh, ...],
+    *,
+    identity: Callable[[], str],
+    devices: int | None = None,
+) -> Build:
+    """Compile MLIR `text` for a slice; without libtpu, replay a recording of the program with this `identity`."""
+    module = compat.Module(text)
+    replicas = module.count("mhlo.num_replicas") or 1
+    count = devices or replicas * (module.count("mhlo.num_partitions") or 1)
+    slice_ = Slice.parse(target, count)
+    slice_.check_fits(count)
+    compiler = f"libtpu for {slice_}"
+    cannot_run = refusal(
+        f"This report was compiled for {slice_}, not for the attached devices, so it cannot run. "
+        "Inspect the function without target= to run it."
+    )
+    install = _INSTALL.format(version=jax.__version__)
+    if not has_libtpu():
+        recording = recordings.load(str(slice_), identity())
+        if recording is None:
+            raise ShardlensError(
+                f"Compiling for {slice_} needs libtpu, which is not installed, and there is no recording of exactly "
+                f"this program on JAX {jax.__version__}. {install}; or leave out target= to use the local compiler."
+            )
+        return Build(
+            None,
+            "tpu",
+            f"{compiler}, recorded with {recording.versions}",
+            recording.versions,
+            hlo=recording.hlo,
+            meshes=meshes,
+            memory=lambda: recording.memory,
+            run=cannot_run,
+            why_no_stage=f"a recording holds only the optimized HLO. {install}",
+            relocate=recording.relocator(text),
+        )
+    chips = _chips(slice_, count, meshes)
+
+    def compile_(options: dict[str, str]) -> Any:
+        try:
+            with progress(f"Compiling for {slice_}"):
+                return module.compile(chips, replicas, options)
+        except jax.errors.JaxRuntimeError as error:
+            full = "RESOURCE_EXHAUSTED" in str(error)
+            cause = "does not fit in memory: shard it further, or take a larger slice" if full else "does not compile"
+            raise ShardlensError(f"On {slice_} the program {cause}. The compiler says:\n{error!s:.2000}") from error
+
+    executable = compile_({})
+    hlo = compat.executable_text(executable)
+    memory = memory_of(executable.get_compiled_memory_stats(), slice_.chip.memory)
+    versions = f"JAX {jax.__version__} and libtpu {_libtpu_version()}"
+    recordings.keep_if_asked(str(slice_), identity, hlo, memory, versions)
+    return Build(None, "tpu", compiler, versions, hlo, meshes, lambda: memory, cannot_run, middle_stages(compile_))
+
+
+def _libtpu_version() -> str:
+    try:
+        return importlib.metadata.version("libtpu")
+    except importlib.metadata.PackageNotFoundError:
+        return "of unknown version"
+
+
+def _chips(slice_: Slice, count: int, meshes: tuple[Mesh, ...]) -> list[Any]:
+    """One chip of the slice for each position of the mesh."""
+    prepare_libtpu()
+    host_bounds = (*slice_.shape, 1)[:3] if slice_.size < 4 else None
+    try:
+        # A v4 chip's two cores work as one device, as they do on Cloud TPU.
+        chips = compat.tpu_topology_devices(str(slice_), host_bounds, megacore=slice_.chip.name == "v4")
+    except RuntimeError as error:
+        raise ShardlensError(
+            f"libtpu knows no slice {slice_}. Slices are built from hosts of 2x2 chips: try one such as "
+            f"{Slice.holding(slice_.chip, 8)}. It says: {error}"
+        ) from error
+    mesh = next((mesh for mesh in meshes if mesh.size == count), None)
+    if count < len(chips):
+        ids = mesh.device_ids if mesh else None
+        return [chips[i] for i in ids] if ids and max(ids) < len(chips) else chips[:count]
+    return compat.arrange_devices(mesh.sizes if mesh else (count,), chips)

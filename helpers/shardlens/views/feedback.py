@@ -1,0 +1,37 @@
+"""An exercise's verdict and a lesson's tally, as text and as HTML."""
+
+import html
+import re
+from collections.abc import Sequence
+
+from shardlens.model.units import printable
+
+# A mark as well as a colour, so that the verdict survives without either one.
+_MARKS = {"passed": ("✓", "#2e8b57"), "not yet": ("✗", "#d55e00"), "not attempted": ("○", "#888888")}
+
+
+def feedback_text(status: str, heading: str, body: str) -> str:
+    """The heading after its status's mark, then the body."""
+    return "\n".join(map(printable, [f"{_MARKS[status][0]} {heading}", *body.splitlines()]))
+
+
+def feedback_html(status: str, heading: str, body: str) -> str:
+    """A card. In the body, `backticks` and indented lines are set as code."""
+    mark, colour = _MARKS[status]
+    lines = "".join(_line_html(printable(line)) for line in body.splitlines())
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore" style="border-left:4px solid {colour};padding:4px 12px;'
+        f'max-width:60em;line-height:1.5"><b>{mark} {html.escape(printable(heading))}</b>{lines}</div>'
+    )
+
+
+def checklist(rows: Sequence[tuple[str, str]]) -> str:
+    """One line for each (status, title)."""
+    return "\n".join(f"{_MARKS[status][0]} {title}: {status}" for status, title in rows)
+
+
+def _line_html(line: str) -> str:
+    text = html.escape(line, quote=False)
+    if line.startswith("  "):
+        return f'<pre style="margin:0;white-space:pre-wrap">{text}</pre>'
+    return "<div>" + re.sub(r"`([^`]+)`", r"<code>\1</code>", text) + "</div>"
