@@ -1,5 +1,6 @@
-"""Where the lessons are, and how to run one."""
+"""Where the lessons are, what they hold, and how to run one."""
 
+import hashlib
 import os
 import sys
 from pathlib import Path
@@ -19,6 +20,15 @@ def lesson_names(prefixes: list[str] | None = None) -> list[str]:
         if not any(name.startswith(prefix) for name in names):
             sys.exit(f"No lesson starts with {prefix}. The lessons are {', '.join(names)}.")
     return [name for name in names if not prefixes or name.startswith(tuple(prefixes))]
+
+
+def cells_of(notebook: nbformat.NotebookNode) -> list[tuple[str, str, list[str]]]:
+    """What an author writes: each cell's type, text and tags."""
+    return [(cell.cell_type, cell.source, list(cell.metadata.get("tags", []))) for cell in notebook.cells]
+
+
+def digest(notebook: nbformat.NotebookNode) -> str:
+    return hashlib.sha256(repr(cells_of(notebook)).encode()).hexdigest()[:16]
 
 
 def execute(notebook: nbformat.NotebookNode, **environment: str) -> None:

@@ -1,6 +1,5 @@
 """Sync each lesson's script and notebook, run it, and store its outputs: `python -m tools.notebooks [NN ...]`."""
 
-import hashlib
 import re
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import nbformat
 from nbclient.exceptions import CellExecutionError
 from nbformat.v4 import new_notebook
 
-from tools.lessons import NOTEBOOKS, SCRIPTS, execute, lesson_names
+from tools.lessons import NOTEBOOKS, SCRIPTS, digest, execute, lesson_names
 
 WRITER = "0.10.2"
 """The JAX that writes the stored outputs: the one version that every supported Python can install."""
@@ -27,15 +26,6 @@ _VOLATILE = [
 ]
 
 
-def cells_of(notebook: nbformat.NotebookNode) -> list[tuple[str, str, list[str]]]:
-    """What an author writes: each cell's type, text and tags."""
-    return [(cell.cell_type, cell.source, list(cell.metadata.get("tags", []))) for cell in notebook.cells]
-
-
-def digest(notebook: nbformat.NotebookNode) -> str:
-    return hashlib.sha256(repr(cells_of(notebook)).encode()).hexdigest()[:16]
-
-
 def sync(script: Path, stored: Path) -> nbformat.NotebookNode:
     """The lesson as last edited, in either file; the script is brought up to date.
 
@@ -49,7 +39,9 @@ def sync(script: Path, stored: Path) -> nbformat.NotebookNode:
     if from_script and digest(notebook) == last:
         return from_script
     if from_script and digest(from_script) != last:
-        sys.exit(f"{stored.name} and {script.name} have both been edited. Put your changes in one and delete the other.")
+        sys.exit(
+            f"{stored.name} and {script.name} have both been edited. Put your changes in one and delete the other."
+        )
     bare = new_notebook(cells=notebook.cells, metadata={"jupytext": dict(_FILTERS)})
     script.write_text(jupytext.writes(bare, fmt=dict(_FORMAT)), "utf-8")
     return jupytext.read(script, fmt="py:percent")

@@ -1,6 +1,6 @@
 """What the TPU compiler made of the lessons' programs, for machines without libtpu.
 
-A recording is filed under a hash of the slice, the JAX version and the lowered program, so a changed program finds
+A recording is filed under its JAX version and a hash of the slice and the lowered program, so a changed program finds
 none. `make recordings` writes them, by running the lessons with SHARDLENS_RECORD set to a folder.
 """
 
@@ -62,8 +62,10 @@ def read(path: Path) -> Recording:
 
 
 def load(target: str, identity: str) -> Recording | None:
-    path = _path(FOLDER, target, identity)
-    return read(path) if path.exists() else None
+    """This JAX version's recording; failing that, one of the very same lowered text from another version."""
+    own = _path(FOLDER, target, identity)
+    paths = [own] if own.exists() else sorted(FOLDER.glob(f"*/{own.name}"))
+    return read(paths[-1]) if paths else None
 
 
 def keep_if_asked(target: str, identity: Callable[[], str], hlo: str, memory: Memory | None, versions: str) -> None:

@@ -1,0 +1,98 @@
+# `make lab` opens the workbook and `make test` tests it; `make help` lists the rest.
+
+# The Python that new environments are made from.
+PYTHON ?= python3
+# PY=python runs a target in an environment that you manage, such as conda's, and installs nothing.
+ifeq ($(origin PY),command line)
+NEED = @true
+else
+PY = .venv/bin/python
+NEED = @$(PYTHON) -m tools.environment .venv
+endif
+# The Python of Colab and of the newest JAX.
+PYTHON313 ?= python3.13
+JOBS ?= 2
+BRANCH ?= main
+
+PYTEST = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu $(PY) -m pytest
+# These pins hold JAX 0.10.2, which writes the notebooks and figures, and they install on every supported Python.
+WRITER = @$(PYTHON) -m tools.environment .envs/writer --pins 3.11 dev
+ON_COLAB = @$(PYTHON313) -m tools.environment .envs/colab --exactly colab
+
+.PHONY: help lab tpu test test-unit test-notebooks test-browser test-install test-colab lint notebooks figures \
+	recordings check-recordings colab bench constraints
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-17s %s\n", $$1, $$2}' Makefile
+
+lab: ## Open the first lesson in JupyterLab (LAB_ARGS=--no-browser passes options on)
+	$(NEED) lab
+	$(PY) -m jupyterlab --ip=127.0.0.1 --allow-root --LabApp.default_url=/lab/tree/notebooks/00_tour.ipynb $(LAB_ARGS)
+
+tpu: ## Add the TPU compiler, which needs no chip (Linux x86-64)
+	$(NEED) tpu
+
+test: test-unit test-notebooks ## Test the package, the exercises, the docs and the notebooks
+
+test-unit:
+	$(NEED) lab dev
+	$(PYTEST) -n $(JOBS) --dist worksteal
+
+test-notebooks:
+	$(NEED) lab dev
+	$(PYTEST) -n $(JOBS) --dist loadscope --nbval --nbval-current-env notebooks/*.ipynb
+
+test-browser: ## Drive the widgets in JupyterLab, with the chromium on PATH
+	$(NEED) lab dev
+	$(PYTEST) -m browser tests/browser
+
+test-install: ## Install from a wheel and from a git URL, and use the package outside the checkout
+	$(NEED) lab dev
+	$(PYTEST) -m install tests/install/test_package.py
+
+test-colab: ## Run the notebooks of `make colab` on Colab's package versions (Linux x86-64, Python 3.13)
+	$(NEED) lab dev
+	$(ON_COLAB)
+	$(PYTEST) -n $(JOBS) --dist worksteal -m install tests/install/test_colab.py
+
+lint: ## Run ruff on all code and mypy on the package
+	$(NEED) lab dev
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+notebooks: ## Sync and run the lessons, and store their outputs (ONLY="03 04" picks some)
+	$(WRITER)
+	.envs/writer/bin/python -m tools.notebooks $(ONLY)
+
+figures: ## Draw everything in figures/
+	$(WRITER)
+	.envs/writer/bin/python -m tools.figures
+
+recordings: ## Record the TPU compiler's output for the lessons, on each supported JAX (Linux x86-64, Python 3.13)
+	@$(PYTHON) -m tools.environment .envs/oldest-tpu --pins 3.11 dev tpu
+	.envs/oldest-tpu/bin/python -m tools.recordings write
+	$(ON_COLAB)
+	PYTHONPATH=helpers .envs/colab/bin/python -m tools.recordings write
+	@$(PYTHON313) -m tools.environment .envs/newest-tpu dev tpu
+	.envs/newest-tpu/bin/python -m tools.recordings write
+
+check-recordings: ## Check the recordings of this environment's JAX against the live TPU compiler
+	$(NEED) lab dev tpu
+	$(PY) -m tools.recordings check
+
+colab: ## Write stand-alone notebooks to dist/colab (REPO=owner/name installs from GitHub and adds badges)
+	$(NEED) lab dev
+	$(PY) -m tools.colab dist/colab $(if $(REPO),--repo "$(REPO)" --branch "$(BRANCH)")
+
+bench: ## Measure the speed and memory goals
+	$(NEED) lab dev
+	@status=0; for script in benchmarks/bench_*.py; do \
+		echo; echo "$$script"; TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu $(PY) $$script || status=1; done; exit $$status
+
+constraints: ## Pin the newest versions for each Python (needs uv)
+	for version in 3.11 3.12 3.13; do \
+		{ echo "# The versions tested on Python $$version. \`make constraints\` writes this file." && \
+		uv pip compile -q pyproject.toml --all-extras --python-version $$version \
+			--python-platform x86_64-manylinux_2_36 --no-header --no-annotate; } > constraints/new.txt && \
+		mv constraints/new.txt constraints/$$version.txt || exit 1; done

@@ -1,0 +1,118 @@
+"""Write notebooks that each work alone on Colab or Kaggle: `python -m tools.colab FOLDER [--repo owner/name]`."""
+
+import argparse
+import base64
+import io
+import re
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import nbformat
+from nbformat.v4 import new_code_cell, new_markdown_cell
+
+from tools.lessons import NOTEBOOKS, ROOT, digest, lesson_names
+
+_HEAD = """\
+# @title Install shardlens (run this cell first) { display-mode: "form" }
+# --no-deps: every package that the runtime ships stays as it is.
+"""
+_PIP = """\
+pip = subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", source], capture_output=True, text=True)
+if pip.returncode:
+    raise RuntimeError(f"pip could not install shardlens. It says:\\n{pip.stderr}")
+importlib.invalidate_caches()
+print("shardlens is installed.")"""
+_FROM_WHEEL = """\
+import base64, importlib, pathlib, subprocess, sys, tempfile
+
+source = pathlib.Path(tempfile.mkdtemp(), "{name}")
+source.write_bytes(base64.b64decode("{content}"))
+"""
+_FROM_REPOSITORY = """\
+import importlib, subprocess, sys
+
+source = "git+https://github.com/{repo}@{branch}"
+"""
+_BADGE = "[![Open in Colab](https://colab.research.google.com/assets/colab-badge.svg)]({})"
+_LESSON_LINK = re.compile(r"\[([^\]]+)\]\((\d\d_\w+\.ipynb)(?:#[^)]*)?\)")
+
+
+def build_wheel(folder: Path) -> Path:
+    command = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", str(folder)]
+    subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+    return next(folder.glob("*.whl"))
+
+
+def _without_notebooks(wheel: Path) -> bytes:
+    """Each notebook carries the wheel, so the wheel must not carry them all again."""
+    slim = io.BytesIO()
+    with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(slim, "w") as result:
+        for entry in source.infolist():
+            content = source.read(entry)
+            if entry.filename.endswith(".dist-info/RECORD"):
+                content = re.sub(rb"(?m)^shardlens/notebooks/.*\n", b"", content)
+            if not entry.filename.startswith("shardlens/notebooks/"):
+                result.writestr(entry, content)
+    return slim.getvalue()
+
+
+def install_code(repo: str | None, branch: str) -> str:
+    if repo:
+        return _HEAD + _FROM_REPOSITORY.format(repo=repo, branch=branch) + _PIP
+    with tempfile.TemporaryDirectory() as folder:
+        wheel = build_wheel(Path(folder))
+        content = base64.b64encode(_without_notebooks(wheel)).decode()
+    return _HEAD + _FROM_WHEEL.format(name=wheel.name, content=content) + _PIP
+
+
+def stand_alone(name: str, code: str, home: str | None) -> nbformat.NotebookNode:
+    """The lesson with `code` as a folded first cell. `home` is where Colab finds the published notebooks."""
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":  # An uploaded notebook has no neighbours to link to.
+            cell.source = _LESSON_LINK.sub(rf"[\1]({home}/\2)" if home else r"\1", cell.source)
+    folded = {"cellView": "form", "jupyter": {"source_hidden": True}}
+    notebook.cells.insert(0, new_code_cell(code, id="install", metadata=folded))
+    if home:
+        notebook.cells.insert(1, new_markdown_cell(_BADGE.format(f"{home}/{name}.ipynb"), id="badge"))
+    notebook.metadata.update(accelerator="TPU", colab={"toc_visible": True})
+    notebook.metadata.shardlens.synced = digest(notebook)
+    return notebook
+
+
+def _edited(path: Path) -> bool:
+    try:
+        notebook = nbformat.read(path, 4)
+    except FileNotFoundError:
+        return False
+    except (ValueError, nbformat.ValidationError):
+        return True
+    return notebook.metadata.get("shardlens", {}).get("synced") != digest(notebook)
+
+
+def write(folder: Path, repo: str | None = None, branch: str = "main") -> None:
+    if repo and not (re.fullmatch(r"[\w-]+/[\w.-]+", repo) and re.fullmatch(r"[\w./-]+", branch)):
+        sys.exit(f"{repo!r} at {branch!r} is no GitHub repository. Write `make colab REPO=owner/name BRANCH=main`.")
+    code = install_code(repo, branch)
+    home = repo and f"https://colab.research.google.com/github/{repo}/blob/{branch}/dist/colab"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in lesson_names():
+        path = folder / f"{name}.ipynb"
+        if _edited(path):
+            print(f"kept  {path}: it has been edited. Move it away to get a new one.")
+        else:
+            nbformat.write(stand_alone(name, code, home), path)
+            print(f"wrote {path}")
+    if repo:
+        print(f"The badges work once these are on {branch} of {repo}: git add --force dist/colab, commit and push.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--repo")
+    parser.add_argument("--branch", default="main")
+    write(**vars(parser.parse_args()))
