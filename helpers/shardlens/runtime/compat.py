@@ -78,6 +78,12 @@ def ambient_mesh() -> jax.sharding.Mesh | None:
     return None if concrete is None or concrete.empty else concrete
 
 
+def unreduced_kind(spec: jax.sharding.PartitionSpec) -> str:
+    """How partial values combine. Before JAX 0.12 they always add up."""
+    kind = getattr(spec, "unreduced_kind", None)
+    return "sum" if kind is None else kind.name
+
+
 # Lowered and compiled programs
 
 

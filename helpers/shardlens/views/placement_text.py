@@ -1,0 +1,154 @@
+"""A placement in words: the sentences that its picture carries, and its plain-text form."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from shardlens.model.mesh import Mesh
+from shardlens.model.placement import Block, Layout
+from shardlens.model.units import format_bytes, plural
+
+_LISTED = 16
+"""Plain text lists this many devices in full."""
+
+
+def elided(count: int, limit: int) -> list[int | None]:
+    """The numbers below `count`; or, if they are more than `limit`, the first few, None, and the last."""
+    return list(range(count)) if count <= limit else [*range(limit - 1), None, count - 1]
+
+
+def number(value: Any) -> str:
+    """Short numbers exactly, others to three digits. A rounded number keeps its zeros, so 1.0001 is "1.00"."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, str):
+        return value if len(value) <= 5 else "…" + value[-4:]
+    if isinstance(value, complex):
+        imaginary = number(value.imag)
+        return f"{number(value.real)}{'' if imaginary.startswith('-') else '+'}{imaginary}j"
+    if not isinstance(value, float) or not math.isfinite(value):
+        return str(value)
+    if value.is_integer() and abs(value) < 1e7:
+        return str(int(value))
+    short = f"{value:.4g}"
+    if not math.isclose(float(short), value, rel_tol=2e-7):
+        short = f"{value:.1f}" if 99.95 <= abs(value) < 1e5 else f"{value:#.3g}"
+    return short.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+
+
+def values_text(value: np.ndarray) -> str:
+    """On one line, bracketed as NumPy does."""
+    if not value.ndim:
+        return number(value[()])
+    return "[" + " ".join(values_text(value[i, ...]) for i in range(len(value))) + "]"
+
+
+def range_text(part: slice) -> str:
+    return ":" if part.start is None else f"{part.start}:{part.stop}"
+
+
+def index_text(layout: Layout, block: Block) -> str:
+    return f"[{', '.join(map(range_text, layout.index(block)))}]" if block else ""
+
+
+def coordinates_text(mesh: Mesh, position: int) -> str:
+    return " ".join(f"{axis}={at}" for axis, at in zip(mesh.axes, mesh.coordinates[position], strict=True) if axis)
+
+
+def listed(names: tuple[str, ...]) -> str:
+    """`("a", "b", "c")` becomes "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def where_text(layout: Layout) -> str:
+    mesh = layout.mesh
+    if not layout.on_device:
+        return "on no device"
+    if not mesh.axes:
+        return f"on device {mesh.device_id(0)}"
+    return f"on mesh {mesh}" if any(mesh.axes) else f"on {plural(mesh.size, 'device')}"
+
+
+def summary(layout: Layout) -> str:
+    """The shard's shape and size, and the number of copies."""
+    if not layout.on_device:
+        return f"{format_bytes(layout.bytes)}, not placed yet: jax.device_put puts an array on devices."
+    if layout.mesh.size == 1:
+        return f"One device holds all {_amount(layout.size, layout.bytes)}."
+    shard = f"{layout.dtype}[{','.join(map(str, layout.shard_shape))}]"
+    amount = _amount(math.prod(layout.shard_shape), layout.shard_bytes)
+    over = f", along {listed(layout.copied_over)}" if layout.copied_over else ""
+    copies = f"{layout.copies:,} copies{over}" if layout.copies > 1 else "1 copy"
+    return f"Each device holds {shard}, {amount}. {copies}."
+
+
+def remarks(layout: Layout) -> list[str]:
+    """What else a reader must know to read the picture rightly."""
+
+    def over(axes: tuple[str, ...]) -> str:
+        return "" if layout.spec is None else f" over {listed(axes)}"
+
+    found = []
+    if layout.unreduced:
+        parts = plural(layout.terms, "partial value")
+        found.append(f"Unreduced{over(layout.unreduced)}: the array is the {layout.reduction} of {parts}.")
+    if layout.reduced:
+        found.append(f"Reduced{over(layout.reduced)}: held as copies, and its gradient will be unreduced.")
+    if layout.hosts:
+        mine = layout.hosts.count(layout.viewer)
+        devices = plural(layout.mesh.size, "device")
+        found.append(f"Seen from host {layout.viewer}, which can address {mine:,} of the {devices}.")
+    if layout.values and layout.dtype.startswith("key<"):
+        found.append("A key is shown by its last four hexadecimal digits.")
+    return found
+
+
+def warning(layout: Layout) -> str:
+    return "The copies differ, although the sharding says that they are equal." if layout.copies_differ else ""
+
+
+def placement_text(layout: Layout, name: str = "") -> str:
+    """Notebooks store this, so it depends on nothing but the layout."""
+    heading = f"{name + ': ' if name else ''}{layout.type} {where_text(layout)}"
+    lines = [heading, summary(layout), *remarks(layout), warning(layout)]
+    rows = [["..."] if p is None else _device_row(layout, p) for p in elided(layout.mesh.size, _listed(layout.mesh))]
+    for block in sorted(layout.holders) if layout.unreduced and layout.values else ():
+        if (total := layout.value_of(block)) is not None:
+            rows.append([layout.reduction, "", "", index_text(layout, block), values_text(total)])
+    return "\n".join([*filter(None, lines), *aligned(rows)])
+
+
+def mesh_text(mesh: Mesh, hosts: tuple[int, ...] | None = None) -> list[str]:
+    """A line for each device."""
+    positions = elided(mesh.size, _listed(mesh))
+    return aligned([["..."] if p is None else _device_cells(mesh, hosts, p) for p in positions])
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    """Indented columns. A column that is empty throughout takes no room."""
+    columns = range(max(map(len, rows), default=0))
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in columns]
+    return ["".join(f"  {cell:{w}}" for cell, w in zip(row, widths, strict=False) if w).rstrip() for row in rows]
+
+
+def _listed(mesh: Mesh) -> int:
+    return _LISTED if mesh.size <= _LISTED else 4
+
+
+def _amount(elements: int, size: int | None) -> str:
+    return plural(elements, "element") if size is None else format_bytes(size)
+
+
+def _device_cells(mesh: Mesh, hosts: tuple[int, ...] | None, position: int) -> list[str]:
+    host = f"host {hosts[position]}" if hosts else ""
+    return [f"device {mesh.device_id(position)}", coordinates_text(mesh, position), host]
+
+
+def _device_row(layout: Layout, position: int) -> list[str]:
+    value = layout.values[position] if layout.values else None
+    held = "" if value is None else values_text(value)
+    if not layout.on_device:
+        return [held]
+    index = index_text(layout, layout.blocks[position])
+    cells = _device_cells(layout.mesh, layout.hosts, position)
+    return [*cells, index, held if layout.addressable(position) else "not addressable"]
