@@ -116,7 +116,7 @@ def _axis_name(name: Any) -> str:
 
 def _named_layout(sharding: NamedSharding, shape: tuple[int, ...]) -> Layout:
     spec = sharding.spec
-    entries = list(spec.update(unreduced=frozenset(), reduced=frozenset()))
+    entries = spec.partitions
     if any(entry is PartitionSpec.UNCONSTRAINED for entry in entries):
         raise ShardlensError(
             "P.UNCONSTRAINED leaves a dimension to the compiler, so there is no placement to draw yet. "
