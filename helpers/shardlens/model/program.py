@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from shardlens.model.flow import Flow
 from shardlens.model.mesh import Groups, Mesh
 from shardlens.model.source import Source
 
@@ -53,6 +54,8 @@ class Collective:
     """Its line in that text, from 1."""
     mesh: Mesh | None = field(default=None, repr=False)
     """The mesh that `axes` belong to."""
+    flows: tuple[Flow, ...] = field(default=(), repr=False, compare=False)
+    """One for each operand, where the reader follows the data."""
 
     @property
     def group_size(self) -> int | None:

@@ -15,7 +15,11 @@ AxisRef = str | tuple[str, int, int]
 """A mesh axis by name, or the sub-axis `name:(m)k` as (name, m, k)."""
 
 _MAX_RANK = 64
-_HAS_GLOBAL_FLAG = ("all-reduce", "all-gather", "reduce-scatter", "collective-reduce")
+HAS_GLOBAL_FLAG = ("all-reduce", "all-gather", "reduce-scatter", "collective-reduce")
+
+
+class TooManyDevices(ShardlensError):
+    """Past the limit, which a reader refuses, where it only warns of other faults."""
 
 
 def device_count(sizes: Iterable[int]) -> int:
@@ -26,7 +30,7 @@ def device_count(sizes: Iterable[int]) -> int:
         if size < 1:
             raise ShardlensError(f"a grid of devices has an axis of size {size}")
         if count > MAX_DEVICES:
-            raise ShardlensError(f"it names more than {MAX_DEVICES:,} devices, which is the limit")
+            raise TooManyDevices(f"it names more than {MAX_DEVICES:,} devices, which is the limit")
     return count
 
 
@@ -113,7 +117,7 @@ def resolve_groups(
     device_count((n_replicas, n_partitions))
     if global_ids:
         noun, limit = "devices", None if partitions is None else n_replicas * n_partitions
-    elif has_channel and kind not in _HAS_GLOBAL_FLAG:
+    elif has_channel and kind not in HAS_GLOBAL_FLAG:
         noun, limit = "partitions", partitions
     else:
         noun, limit = "replicas", replicas

@@ -1,0 +1,33 @@
+"""Put each collective in the user's terms: the mesh axes that it spans, and why it is there."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from shardlens.model.mesh import Groups, Mesh
+from shardlens.model.program import PAIRWISE, Program
+
+
+def explain(program: Program) -> Program:
+    """`program` with the `mesh`, `axes` and `reason` of every collective filled in."""
+    # Collectives share their groups, which can be long, so each object is placed once.
+    placed: dict[tuple[int, bool], tuple[Mesh | None, tuple[str, ...] | None]] = {}
+    collectives = []
+    for collective in program.collectives:
+        mesh, axes = collective.mesh, collective.axes
+        if collective.groups is not None and (mesh not in program.meshes or axes is None):
+            key = id(collective.groups), collective.kind in PAIRWISE
+            if key not in placed:
+                placed[key] = _place(collective.groups, program.meshes, pairs=key[1])
+            mesh, axes = placed[key]
+        collectives.append(dataclasses.replace(collective, mesh=mesh, axes=axes))
+    return dataclasses.replace(program, collectives=tuple(collectives))
+
+
+def _place(groups: Groups, meshes: Sequence[Mesh], *, pairs: bool) -> tuple[Mesh | None, tuple[str, ...] | None]:
+    """The first mesh of which the groups span whole axes, or else the first that they fit at all."""
+    fits = [(mesh, axes) for mesh in meshes if (axes := mesh.axes_of(groups, pairs=pairs)) is not None]
+    for mesh, axes in fits:
+        if pairs or math.prod(mesh.sizes[mesh.axes.index(axis)] for axis in axes) == max(map(len, groups), default=1):
+            return mesh, axes
+    return fits[0] if fits else (None, None)

@@ -1,0 +1,7 @@
+"""Traffic that looks wasted."""
+
+from shardlens.model.program import Finding, Program
+
+
+def find(program: Program) -> tuple[Finding, ...]:
+    return ()

@@ -1,0 +1,118 @@
+"""Which devices a collective joins, and the meshes that a module names."""
+
+import re
+
+from shardlens.model.errors import ShardlensError
+from shardlens.model.mesh import Groups, Mesh
+from shardlens.model.program import PAIRWISE
+from shardlens.readers import groups as forms
+from shardlens.readers.hlo.syntax import Instruction, Module, integer, integers, word
+
+_NUMBERS = r"(?:\s*+\d{1,19}\s*+,?)*+\s*+"
+_IOTA = rf"\[({_NUMBERS})\]\s*+(?:T\(({_NUMBERS})\))?"
+_LISTED = re.compile(rf"\{{((?:\s*+\{{{_NUMBERS}\}}\s*+,?)*+)\s*+\}}")
+_CUT = re.compile(rf"\[({_NUMBERS})\]\s*+<=\s*+{_IOTA}(?=\s*+(?:,|//|$))")
+_AXIS_NAME = r"""(?:'([^']*+)'|"([^"]*+)"|(\w++))"""
+_AXIS = re.compile(rf"{_AXIS_NAME}\s*+=\s*+(\d{{1,19}})")
+_SPAN = re.compile(rf"{_AXIS_NAME}(?:\s*+:\s*+\((\d{{1,9}})\)(\d{{1,9}}))?")
+_AXES = r"""((?:'[^']*+'|[^\]'])*+)"""
+_MESH = re.compile(
+    rf"@?mesh[\[<]((?:'[^']*+'|[^\]>'])*+)[\]>]\s*+(?:,?\s*+device_ids=\((?:{_IOTA}|({_NUMBERS}))\))?"
+    r"\s*+\{((?:'[^']*+'|[^}'])*+)\}"
+)
+_MAXIMAL = re.compile(r"maximal_mesh\[device_id=(\d{1,9})\]")
+_SHARDING_MESH = re.compile(rf"\{{mesh\[{_AXES}\](?!,\s*+device_ids)")
+_SHARDY_MESH = re.compile(r"#sdy\.mesh<\[([^\]]*+)\]>")
+_SEND_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs\s*+=\s*+"?')
+_MADE_UP = re.compile(r"_?axis_\d+")
+
+
+def _axes(text: str) -> list[tuple[str, int]]:
+    return [(single or double or bare, int(size)) for single, double, bare, size in _AXIS.findall(text)]
+
+
+def _order(text: str | None) -> list[int] | None:
+    return None if text is None else integers(text)
+
+
+class Devices:
+    def __init__(self, module: Module) -> None:
+        header = module.header or ""
+        self.replicas = integer(word(header, "replica_count"))
+        self.partitions = integer(word(header, "num_partitions"))
+        self.count: int | None = None
+        if self.replicas is not None or self.partitions is not None:
+            try:
+                self.count = forms.device_count(n for n in (self.replicas, self.partitions) if n is not None)
+            except ShardlensError as error:
+                raise ShardlensError(f"The module's header cannot be used: {error}.") from None
+        self._meshes: dict[Mesh, None] = {}
+        self._known: dict[tuple, Groups | None] = {}
+        for match in _SHARDY_MESH.finditer(header):
+            self._name_mesh(_axes(match[1].replace("\\", "")))
+        for instruction in module.entry.instructions if module.entry else ():
+            if instruction.opcode == "parameter" and (found := _SHARDING_MESH.search(instruction.attributes)):
+                self._name_mesh(_axes(found[1]))
+
+    @property
+    def meshes(self) -> tuple[Mesh, ...]:
+        """Those named so far."""
+        return tuple(mesh for mesh in self._meshes if mesh.size == (self.count or mesh.size))
+
+    def _name_mesh(self, axes: list[tuple[str, int]]) -> None:
+        if axes and len(dict(axes)) == len(axes) and not any(_MADE_UP.fullmatch(name) for name, _ in axes):
+            forms.device_count(size for _, size in axes)
+            self._meshes[Mesh(tuple(name for name, _ in axes), tuple(size for _, size in axes))] = None
+
+    def groups(self, instruction: Instruction, kind: str) -> Groups | None:
+        """Raises ShardlensError for groups that cannot be understood."""
+        if kind in ("send", "recv"):
+            start = _SEND_PAIRS.search(instruction.attributes)
+            if not start:
+                return None
+            value: str | None = instruction.attributes[start.end() :]
+        else:
+            value = instruction.attribute("source_target_pairs" if kind in PAIRWISE else "replica_groups")
+        if value is None and kind in PAIRWISE:
+            raise ShardlensError("it has no source_target_pairs")
+        value = "{}" if value is None else value
+        form = _LISTED.match(value) or _CUT.match(value) or _MESH.match(value) or _MAXIMAL.match(value)
+        if not form:
+            raise ShardlensError(f"its groups are in no known form: {value[:40]!r}")
+        has_channel = instruction.word("channel_id") is not None
+        global_ids = instruction.word("use_global_device_ids") == "true"
+        key = form[0], kind, has_channel, global_ids
+        if key not in self._known:
+            self._known[key] = self._resolve(kind, self._expand(form), has_channel, global_ids)
+        return self._known[key]
+
+    def _expand(self, form: re.Match[str]) -> Groups:
+        if form.re is _LISTED:
+            return tuple(tuple(integers(group)) for group in form[1].split("}")[:-1])
+        if form.re is _CUT:
+            return forms.iota_groups(integers(form[1]), integers(form[2]), _order(form[3]))
+        if form.re is _MAXIMAL:
+            return ((int(form[1]),),)
+        ids = _order(form[4]) if form[2] is None else forms.iota(integers(form[2]), _order(form[3]))
+        spans: list[forms.AxisRef] = [
+            (single or double or bare, int(before), int(size)) if size else single or double or bare
+            for single, double, bare, before, size in _SPAN.findall(form[5])
+        ]
+        groups = forms.mesh_axes_groups(_axes(form[1]), spans, ids)
+        if ids is None:
+            self._name_mesh(_axes(form[1]))
+        return groups
+
+    def _resolve(self, kind: str, written: Groups, has_channel: bool, global_ids: bool) -> Groups | None:
+        # A count of 1 is left out of the header, but so is any count in a fragment or a module not yet compiled.
+        several = any(map(any, written))
+        replicas = self.replicas or (1 if self.partitions and (has_channel or not several) else None)
+        partitions = self.partitions
+        by_replica = not global_ids and kind in forms.HAS_GLOBAL_FLAG
+        if by_replica and several and not self.replicas:
+            replicas = None
+        if partitions is None and by_replica and (several or self.replicas):
+            partitions = 1
+        return forms.resolve_groups(
+            kind, written, has_channel=has_channel, global_ids=global_ids, replicas=replicas, partitions=partitions
+        )

@@ -1,0 +1,82 @@
+"""What an instruction's metadata says: the JAX operation that it came from, its line and its pass."""
+
+import re
+from typing import NamedTuple
+
+from shardlens.model.source import Source, is_library
+from shardlens.readers.hlo.syntax import Instruction, Module
+
+_TEXT = r'"((?:[^"\\]++|\\.)*+)"'
+_METADATA = re.compile(r'\{(?:[^"{}]++|"(?:[^"\\]++|\\.)*+"|\{[^{}]*+\})*+')
+_FIELD = re.compile(rf"(\w++)\s*+=\s*+(?:{_TEXT}|(\d{{1,9}})\b)")
+_FILE = re.compile(rf"(\d{{1,9}})\s++{_TEXT}")
+_LOCATION = re.compile(r"(\d{1,9})\s++\{file_name_id=(\d{1,9}) [^}]*?\bline=(\d{1,9})\b")
+_FRAME = re.compile(r"(\d{1,9})\s++\{file_location_id=(\d{1,9}) parent_frame_id=(\d{1,9})\b")
+_ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)")
+_ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
+
+
+class Origin(NamedTuple):
+    path: str = ""
+    """Such as "jit(loss)/transpose(jvp())/dot_general". For an argument, its name."""
+    source: Source | None = None
+
+    @property
+    def primitive(self) -> str:
+        """Such as "dot_general"; empty if there is none."""
+        _, slash, last = self.path.partition("[")[0].rpartition("/")
+        return last if slash else ""
+
+    @property
+    def backward(self) -> bool | None:
+        return "transpose(" in self.path if "/" in self.path else None
+
+
+def _unescape(text: str) -> str:
+    """XLA writes what is not ASCII as the octal codes of its UTF-8 bytes."""
+    if "\\" not in text:
+        return text
+
+    def plain(match: re.Match[bytes]) -> bytes:
+        return bytes([int(match[1], 8)]) if len(match[1]) == 3 else _ESCAPED.get(match[1], match[1])
+
+    return _ESCAPE.sub(plain, text.encode(errors="replace")).decode(errors="replace")
+
+
+class Metadata:
+    def __init__(self, module: Module) -> None:
+        def rows(table: str, pattern: re.Pattern[str]) -> list[tuple[str, ...]]:
+            return [match.groups() for row in module.tables.get(table, ()) if (match := pattern.match(row))]
+
+        files = {key: _unescape(name) for key, name in rows("FileNames", _FILE)}
+        own = {key: name for key, name in files.items() if not is_library(name)}
+        places = {
+            key: Source(own[file], int(line))
+            for key, file, line in rows("FileLocations", _LOCATION)
+            if file in own and int(line)
+        }
+        frames = rows("StackFrames", _FRAME)
+        # XLA prints a parent's id plus one, which shows in the first frame: it has no parent, yet names 1.
+        shift = 0 if frames and frames[0][2] == "0" else 1
+        self._frames: dict[int, Source | None] = {}
+        for key, place, parent in frames:
+            self._frames[int(key)] = places.get(place) or self._frames.get(int(parent) - shift)
+        self._known: dict[Instruction, Origin] = {}
+
+    def of(self, instruction: Instruction) -> Origin:
+        if instruction not in self._known:
+            self._known[instruction] = self._read(instruction)
+        return self._known[instruction]
+
+    def _read(self, instruction: Instruction) -> Origin:
+        match = _METADATA.match(instruction.attribute("metadata") or "")
+        if not match:
+            return Origin()
+        fields = {key: text or number for key, text, number in _FIELD.findall(match[0])}
+        frame, file, line = (fields.get(key, "") for key in ("stack_frame_id", "source_file", "source_line"))
+        source = self._frames.get(int(frame)) if frame.isdecimal() and len(frame) < 10 else None
+        if not source and file and line.isdecimal() and len(line) < 10 and int(line):
+            file = _unescape(file)
+            source = None if is_library(file) else Source(file, int(line))
+        # Where XLA merges instructions, it joins their names with semicolons.
+        return Origin(_unescape(fields.get("op_name", "").partition(";")[0]), source)

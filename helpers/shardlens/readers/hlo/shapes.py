@@ -1,0 +1,87 @@
+"""HLO shapes: `f32[8,4]{1,0}` and tuples of them."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeAlias
+
+from shardlens.model.limits import MAX_NESTING
+from shardlens.readers.types import array_bytes, jax_type
+
+_PART = re.compile(r"([a-z]\w*+)\[([^\]]*+)\](\{(?:[^{}]++|\{[^{}]*+\})*+\})?|/\*[^*]*+\*/|(b?\(|\))|([^\s,])")
+_DIM = re.compile(r"\s*+(?:(<=)?\s*+(\d{1,18})|\?)\s*+")
+_PACKED = re.compile(r"E\((\d{1,2})\)")
+_MAX_RANK = 64
+
+
+@dataclass(frozen=True)
+class Array:
+    element: str
+    dims: tuple[int | None, ...]
+    bytes: int | None
+    size: int | None
+    """The number of elements."""
+    bounded: bool
+    """Whether a dimension is only an upper bound."""
+    text: str
+
+    @property
+    def type(self) -> str:
+        return jax_type(self.element, self.dims)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Shape: TypeAlias = "Array | tuple[Shape, ...] | None"
+
+
+def _array(match: re.Match[str]) -> Array | None:
+    parts = [_DIM.fullmatch(part) for part in match[2].split(",")] if match[2].strip() else []
+    if None in parts or len(parts) > _MAX_RANK:
+        return None
+    dims = tuple(int(part[2]) if part[2] else None for part in parts if part)
+    size = None if None in dims else math.prod(dim or 0 for dim in dims)
+    if size and size >> 63:
+        return None
+    packed = _PACKED.search(match[3] or "")
+    n_bytes = array_bytes(match[1], dims, int(packed[1]) if packed else None)
+    return Array(match[1], dims, n_bytes, size, "<=" in match[2], match[0])
+
+
+@lru_cache(maxsize=4096)
+def parse_shape(text: str) -> Shape:
+    """None for what is no shape."""
+    open_tuples: list[tuple[str, list[Shape]]] = [("", [])]
+    for match in _PART.finditer(text):
+        if match[1]:
+            open_tuples[-1][1].append(_array(match))
+        elif match[4] == ")" and len(open_tuples) > 1:
+            opener, items = open_tuples.pop()
+            open_tuples[-1][1].append(items[0] if opener == "b(" and items else tuple(items))
+        elif match[4] in ("(", "b(") and len(open_tuples) <= MAX_NESTING:
+            open_tuples.append((match[4], []))
+        elif match[4] or match[5]:
+            return None
+    items = open_tuples[0][1]
+    return items[0] if len(open_tuples) == 1 and len(items) == 1 else None
+
+
+def leaves(shape: Shape) -> list[Array | None]:
+    return [leaf for part in shape for leaf in leaves(part)] if isinstance(shape, tuple) else [shape]
+
+
+def element(shape: Shape, index: int) -> Shape:
+    return shape[index] if isinstance(shape, tuple) and index < len(shape) else None
+
+
+def array(text: str) -> Array | None:
+    shape = parse_shape(text)
+    return shape if isinstance(shape, Array) else None
+
+
+def size(text: str) -> int | None:
+    """The number of elements, unless it is a tuple."""
+    shape = parse_shape(text)
+    return shape.size if isinstance(shape, Array) else None

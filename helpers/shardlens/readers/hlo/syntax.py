@@ -1,0 +1,156 @@
+"""A module as the scanner leaves it. Attributes stay text until one is asked for, since few ever are."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cache
+
+COLLECTIVES = frozenset(
+    {
+        "all-gather",
+        "all-reduce",
+        "all-to-all",
+        "collective-broadcast",
+        "collective-permute",
+        "collective-reduce",
+        "ragged-all-to-all",
+        "recv",
+        "reduce-scatter",
+        "send",
+    }
+)
+NAME = r"[\w.\-]++"
+STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+_WORD = re.compile(rf'["%]?({NAME})')
+_BRACED = re.compile(r"\{([^{}]*+)\}")
+_WORDS = re.compile(NAME)
+_INTEGER = re.compile(r"-?\d{1,19}(?!\d)")
+
+
+def without_strings(text: str) -> str:
+    """`text` with every quoted string blanked, so that positions stay as they were."""
+    return STRING.sub(lambda string: " " * len(string[0]), text) if '"' in text else text
+
+
+def integers(text: str) -> list[int]:
+    return list(map(int, _INTEGER.findall(text)))
+
+
+def integer(text: str | None) -> int | None:
+    match = _INTEGER.fullmatch(text or "")
+    return int(match[0]) if match else None
+
+
+@cache
+def _key_pattern(key: str) -> re.Pattern[str]:
+    return re.compile(rf"{key}(?<![\w.-]{key})\s*+=\s*+")
+
+
+def attribute(text: str, key: str) -> str | None:
+    """What follows `key=` in a list of attributes, to the list's end. Keys in strings and braces do not count."""
+    if key not in text:
+        return None
+    pattern = _key_pattern(key)
+    first = pattern.search(text)
+    if first is None:
+        return None
+    before = text[: first.start()]
+    if '"' not in before and before.count("{") == before.count("}"):
+        return text[first.end() :]
+    plain = without_strings(text)
+    depth = position = 0
+    for match in pattern.finditer(plain):
+        depth += plain.count("{", position, match.start()) - plain.count("}", position, match.start())
+        position = match.start()
+        if depth <= 0:
+            return text[plain.index("=", position) + 1 :].lstrip()
+    return None
+
+
+def word(text: str, key: str) -> str | None:
+    """An attribute that is one name or number."""
+    value = attribute(text, key)
+    match = _WORD.match(value) if value else None
+    return match[1] if match else None
+
+
+class Instruction:
+    """`name = shape opcode(arguments), attributes`."""
+
+    __slots__ = ("arguments", "attributes", "callees", "line", "name", "opcode", "operands", "parent", "shape")
+
+    def __init__(
+        self, name: str, shape: str, opcode: str, arguments: str, attributes: str, line: int, parent: "Computation"
+    ) -> None:
+        self.name = name
+        self.shape = shape
+        self.opcode = opcode
+        self.arguments = arguments
+        self.attributes = attributes
+        self.line = line
+        self.parent = parent
+        self.operands: list[Instruction] = []
+        self.callees: tuple[Computation, ...] = ()
+        """What it runs; for a loop, the condition and then the body. A reduction's combiner does not count."""
+
+    def attribute(self, key: str) -> str | None:
+        return attribute(self.attributes, key)
+
+    def word(self, key: str) -> str | None:
+        return word(self.attributes, key)
+
+    def words(self, key: str) -> list[str]:
+        """An attribute that is a list in braces, or one name."""
+        value = self.attribute(key) or ""
+        braced = _BRACED.match(value)
+        return _WORDS.findall(braced[1]) if braced else [match[1] for match in [_WORD.match(value)] if match]
+
+    def numbers(self, key: str) -> list[int]:
+        return integers(" ".join(self.words(key)))
+
+    @property
+    def index(self) -> int | None:
+        """Which parameter it is, or which element of a tuple it takes."""
+        return integer(self.arguments.strip() if self.opcode == "parameter" else self.word("index"))
+
+    @property
+    def kind(self) -> str | None:
+        """The collective that it runs or starts, if any."""
+        opcode = self.opcode.removesuffix("-start")
+        return opcode if opcode in COLLECTIVES else None
+
+
+class Computation:
+    __slots__ = ("callers", "closed", "instructions", "line", "marked_root", "name")
+
+    def __init__(self, name: str, line: int) -> None:
+        self.name = name
+        """Empty for loose instructions, whose computation's first line is not in the text."""
+        self.line = line
+        self.instructions: list[Instruction] = []
+        self.marked_root: Instruction | None = None
+        self.callers: list[Instruction] = []
+        self.closed = False
+
+    @property
+    def root(self) -> Instruction | None:
+        return self.marked_root or (self.instructions[-1] if self.closed and self.instructions else None)
+
+
+@dataclass
+class Module:
+    name: str = ""
+    header: str | None = None
+    """The attributes after `HloModule name`; None for a fragment."""
+    computations: list[Computation] = field(default_factory=list)
+    entry: Computation | None = None
+    tables: dict[str, list[str]] = field(default_factory=dict)
+    """The rows of FileNames, FileLocations and StackFrames."""
+    problems: list[str] = field(default_factory=list)
+    """Why the list of collectives may be short or wrong; each names its line."""
+    cut_off: bool = False
+
+    @property
+    def printed(self) -> bool:
+        """Whether XLA printed it. People leave out much that XLA never does."""
+        return "entry_computation_layout" in (self.header or "")

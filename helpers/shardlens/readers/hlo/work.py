@@ -1,0 +1,119 @@
+"""What a module does besides its collectives: arithmetic, kernels and inputs."""
+
+import math
+import re
+
+from shardlens.model.traffic import total
+from shardlens.readers.hlo.schedule import Schedule, times
+from shardlens.readers.hlo.shapes import array, leaves, parse_shape
+from shardlens.readers.hlo.syntax import Computation, Instruction, Module, integers
+
+_PRODUCTS = frozenset({"dot", "convolution", "ragged-dot", "scaled-dot", "custom-call"})
+_LIBRARY_PRODUCT = re.compile(r'custom_call_target="[^"]*?(?:gemm|matmul|conv(?:[A-Z"]|olution)|fmha)')
+_CONTRACTED = re.compile(r'lhs_contracting_dimensions\\?":\[([^\]]*+)\]')
+_LABELS = re.compile(r"([\w?]+)_([\w?]+)->([\w?]+)")
+_WIDEST_WINDOW = 1 << 17
+
+
+def is_product(instruction: Instruction) -> bool:
+    """Whether it multiplies matrices or convolves, by itself or in a vendor's library."""
+    opcode = instruction.opcode
+    return opcode in _PRODUCTS and (opcode != "custom-call" or bool(_LIBRARY_PRODUCT.search(instruction.attributes)))
+
+
+def input_bytes(module: Module) -> int | None:
+    if not module.entry or not module.entry.closed:
+        return None
+    parameters = (i for i in module.entry.instructions if i.opcode == "parameter")
+    return total(leaf and leaf.bytes for parameter in parameters for leaf in leaves(parse_shape(parameter.shape)))
+
+
+def kernels(calls: list[Instruction]) -> tuple[str, ...]:
+    """Of these custom calls, those that may move data between devices."""
+
+    def communicates(call: Instruction) -> bool:
+        target = call.word("custom_call_target") or ""
+        if target == "tpu_custom_call":
+            return bool(re.search(r'has_communication\\?":\s*true', call.attributes))
+        return bool(re.search("mosaic_gpu|nvshmem|nccl|mpi_", target))
+
+    return tuple(dict.fromkeys(re.sub(r"\.\d+$", "", call.name) for call in calls if communicates(call)))
+
+
+def flops(schedule: Schedule) -> int | None:
+    """A conditional counts as its dearest branch."""
+    known: dict[Computation, int | None] = {}
+
+    def inside(computation: Computation) -> int | None:
+        if computation not in known:
+            known[computation] = total(of(i) for i in computation.instructions if i.callees or i.opcode in _PRODUCTS)
+        return known[computation]
+
+    def of(instruction: Instruction) -> int | None:
+        if not instruction.callees:
+            return _product_flops(instruction) if is_product(instruction) else 0
+        parts = [inside(callee) for callee in instruction.callees]
+        if instruction.opcode == "conditional":
+            return None if None in parts else max(part or 0 for part in parts)
+        return total(part != 0 and times(part, schedule.runs(instruction, i)) for i, part in enumerate(parts))
+
+    return total(times(inside(root), count) for root, count in schedule.roots.items())
+
+
+def _sizes(text: str) -> list[int] | None:
+    shape = next(iter(leaves(parse_shape(text))), None)
+    return None if shape is None or shape.size is None else [dim or 0 for dim in shape.dims]
+
+
+def _product_flops(product: Instruction) -> int | None:
+    if len(product.operands) < 2 or not array(product.operands[0].shape):
+        return None
+    left, right, result = (_sizes(i.shape) for i in (*product.operands[:2], product))
+    if left is None or right is None or result is None:
+        return None
+    if product.opcode == "convolution":
+        return _convolution_flops(product, left, right, result)
+    if product.opcode in ("dot", "scaled-dot"):
+        contracted = product.numbers("lhs_contracting_dims")
+    elif match := _CONTRACTED.search(product.attributes):
+        contracted = integers(match[1])
+    else:
+        return None
+    if not all(0 <= dim < len(left) for dim in contracted):
+        return None
+    return 2 * math.prod(result) * math.prod(left[dim] for dim in set(contracted))
+
+
+def _convolution_flops(product: Instruction, left: list[int], right: list[int], result: list[int]) -> int | None:
+    """The TPU compiler writes matrix products as convolutions, whose padding and holes cost nothing."""
+    labels = _LABELS.match(product.attribute("dim_labels") or "")
+    if not labels or [len(part) for part in labels.groups()] != [len(left), len(right), len(result)]:
+        return None
+    image, kernel, out = (
+        dict(zip(*pair, strict=True)) for pair in zip(labels.groups(), (left, right, result), strict=True)
+    )
+    fields = dict(re.findall(r"(?<!\w)(\w+)=([-\dx_]+)", (product.attribute("window") or "").partition("}")[0]))
+
+    def field(name: str, label: str, default: int) -> int:
+        values = fields.get(name, "").split("x")
+        return next(iter(integers(values[int(label)])), default) if int(label) < len(values) else default
+
+    count = 2 * out.get("b", 1) * out.get("f", 1) * kernel.get("i", 1)
+    for label in (label for label in out if label in "0123456789"):
+        stride, holes, spread = (max(1, field(name, label, 1)) for name in ("stride", "lhs_dilate", "rhs_dilate"))
+        if kernel.get(label, 1) > _WIDEST_WINDOW:
+            return None
+        starts = (tap * spread - field("pad", label, 0) for tap in range(kernel.get(label, 1)))
+        count *= sum(_hits(start, stride, out[label], holes, image.get(label, 1)) for start in starts)
+    return count
+
+
+def _hits(start: int, stride: int, steps: int, spacing: int, points: int) -> int:
+    """How many of `start + i * stride`, for i below `steps`, are among `j * spacing`, for j below `points`."""
+    common = math.gcd(stride, spacing)
+    if start % common:
+        return 0
+    period = spacing // common
+    phase = -start // common * pow(stride // common, -1, period) % period
+    low, high = max(0, -(start // stride)), min(steps - 1, ((points - 1) * spacing - start) // stride)
+    return max(0, (high - phase) // period - (low - 1 - phase) // period)
