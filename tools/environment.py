@@ -48,7 +48,7 @@ def _create(folder: Path) -> str:
 
 
 def ensure(folder: Path, extras: list[str], pins: str | None = None, *, exactly: bool = False) -> None:
-    """Install the checkout with `extras`, held to `constraints/<pins>.txt`; or, `exactly`, just what that file lists."""
+    """Install the checkout with `extras`, held to `constraints/<pins>.txt`; or, `exactly`, just what that lists."""
     version = _create(folder)
     constraints = ROOT / "constraints" / f"{pins or version}.txt"
     pinned = constraints.read_bytes() if constraints.exists() else b""

@@ -61,7 +61,9 @@ def _count_faults(report: Report, expected: Mapping[str, int]) -> list[str]:
     found: dict[str, list[int | None]] = {key: [] for key in expected}
     for (kind, axes), traffic in traffic_of(report.collectives).items():
         own = f"{kind}@{','.join(axes)}" if axes else kind
-        found.setdefault(keys.get((kind, frozenset(axes or ()))) or keys.get((kind, None), own), []).append(traffic.count)
+        found.setdefault(keys.get((kind, frozenset(axes or ()))) or keys.get((kind, None), own), []).append(
+            traffic.count
+        )
     counts = {key: total(parts) for key, parts in found.items()}
     return [
         f"{key}: expected {expected.get(key, 0)}, found {'an unknown number' if count is None else count}"

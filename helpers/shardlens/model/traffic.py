@@ -26,5 +26,6 @@ def traffic_of(collectives: Iterable[Collective]) -> dict[tuple[str, tuple[str, 
     for collective in collectives:
         alike[collective.kind, collective.axes].append(collective)
     return {
-        key: Traffic(total(c.count for c in same), total(c.total_sent_bytes for c in same)) for key, same in alike.items()
+        key: Traffic(total(c.count for c in same), total(c.total_sent_bytes for c in same))
+        for key, same in alike.items()
     }

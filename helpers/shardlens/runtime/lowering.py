@@ -67,7 +67,14 @@ class Call:
                 break
         name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
         if not _own_lower(fn):
-            return cls(_jit(fn, args, kwargs, trace_numbers=True), args, kwargs, name)
+            call = cls(_jit(fn, args, kwargs, trace_numbers=True), args, kwargs, name)
+            # Python's numbers are traced as `jax.jit` would trace them, unless one is needed as an axis or a shape.
+            if any(type(leaf) in (int, bool, float) for leaf in jax.tree.leaves((args, kwargs))):
+                try:
+                    _ = call.traced
+                except TypeError:
+                    return cls(_jit(fn, args, kwargs, trace_numbers=False), args, kwargs, name)
+            return call
         if hasattr(fn, "trace"):
             return cls(fn, args, kwargs, name)
         return cls(fn, args, kwargs, name, mesh=None)  # pmap makes its own mesh, and raises under another.

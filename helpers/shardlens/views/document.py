@@ -41,7 +41,9 @@ Block = Paragraph | Table
 
 
 def _wrap(text: str, indent: str = "") -> str:
-    return textwrap.fill(printable(text), _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+    return textwrap.fill(
+        printable(text), _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+    )
 
 
 def _table_text(table: Table) -> str:

@@ -87,8 +87,9 @@ def _summary(program: Program) -> str:
     totals = [c.total_sent_bytes for c in collectives]
     known = format_bytes(sum(sent for sent in totals if sent))
     if None in totals:
-        sends = f"{known} per call, and an unknown amount in {totals.count(None)} of them"
-        return f"{plural(len(collectives), 'collective')}. Each device sends {sends if any(totals) else 'an unknown amount'}."
+        partly = f"{known} per call, and an unknown amount in {totals.count(None)} of them"
+        sends = partly if any(totals) else "an unknown amount"
+        return f"{plural(len(collectives), 'collective')}. Each device sends {sends}."
     at_most = "at most " if any(c.branch for c in collectives) else ""
     return f"{plural(len(collectives), 'collective')}. Each device sends {at_most}{known} per call."
 
@@ -104,7 +105,9 @@ def report_blocks(
         header = ["#", "collective", "axes", "groups", "operand", "result", "sends", "count", "pass", "source"]
         blocks.append(Table(header, rows))
         if left_out:
-            blocks.append(Paragraph(f"{left_out:,} rows that send less are left out; .collectives and the JSON have all."))
+            blocks.append(
+                Paragraph(f"{left_out:,} rows that send less are left out; .collectives and the JSON have all.")
+            )
     told = Counter((finding.rule, finding.message) for finding in findings)
     for (rule, message), times in list(told.items())[:MOST_FINDINGS]:
         lead = f"Finding {rule}" + (f" ({times} times):" if times > 1 else ":")
@@ -154,7 +157,9 @@ def comparison_blocks(columns: Mapping[str, tuple[Program, Sequence[Finding], st
     rows = [Row(["compiler", *compilers])]
     for kind, axes in sorted({key for one in traffic for key in one}, key=str):
         cells = [
-            f"{format_bytes(t.sent_bytes)} in {'an unknown number' if t.count is None else f'{t.count:,}'}" if t else "-"
+            f"{format_bytes(t.sent_bytes)} in {'an unknown number' if t.count is None else f'{t.count:,}'}"
+            if t
+            else "-"
             for t in (one.get((kind, axes)) for one in traffic)
         ]
         rows.append(Row([f"{kind} over {_axes(axes)}" if axes else kind, *cells]))

@@ -1,0 +1,67 @@
+"""What `sl.inspect` and its text cost beyond lowering and compiling by hand, and a report for 1,024 devices."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardlens as sl
+
+ROUNDS = 9
+
+
+def arguments(dp: int, tp: int, layers: int) -> tuple[Any, Any]:
+    mesh = jax.make_mesh((dp, tp), ("dp", "tp"), (AxisType.Auto,) * 2, devices=jax.devices()[: dp * tp])
+
+    def shape(rows: int, columns: int, spec: P) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((rows, columns), jnp.float32, sharding=NamedSharding(mesh, spec))
+
+    layer = shape(1024, 4096, P("dp", "tp")), shape(4096, 1024, P("tp", "dp"))
+    return [layer] * layers, shape(8192, 1024, P("dp"))
+
+
+def new_step() -> Callable:
+    """A function that no cache has seen."""
+
+    def loss(weights: Any, x: jax.Array) -> jax.Array:
+        for up, down in weights:
+            x = x + jax.nn.gelu(x @ up) @ down
+        return (x**2).mean()
+
+    return lambda weights, x: jax.tree.map(lambda w, g: w - 0.1 * g, weights, jax.grad(loss)(weights, x))
+
+
+def seconds(work: Callable[..., Any], args: tuple) -> float:
+    start = time.perf_counter()
+    work(new_step(), *args)
+    return time.perf_counter() - start
+
+
+def by_hand(step: Callable, *args: Any) -> Any:
+    return jax.jit(step).lower(*args).compile()
+
+
+def inspected(step: Callable, *args: Any) -> str:
+    return str(sl.inspect(step, *args))
+
+
+def main() -> None:
+    sl.setup(devices=1024)
+    for dp, tp, layers in ((4, 2, 1), (4, 2, 12), (64, 16, 4)):
+        args = arguments(dp, tp, layers)
+        report = sl.inspect(new_step(), *args)
+        assert {c.axes for c in report.collectives} >= {("dp",), ("tp",)}
+        ratio = statistics.median(seconds(inspected, args) / seconds(by_hand, args) for _ in range(ROUNDS))
+        print(
+            f"{layers:2} layers, {dp * tp:5,} devices, {len(report.collectives):3} collectives: inspect with its text "
+            f"takes {ratio:.2f} times lowering and compiling (goal: at most 1.1)"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""The cost model against the worked cases of "How to Scale Your Model", chapter 3."""
+
+import pytest
+
+from shardlens.analysis.cost import Run, collective_seconds, estimate, lay_out
+from shardlens.model.chips import CHIPS, Slice
+from shardlens.model.mesh import Mesh
+from shardlens.model.program import Collective, Program
+
+MESHES = {"v5e:8x4": Mesh(("X", "Y"), (8, 4)), "v4:4x4x4": Mesh(("X", "Y", "Z"), (4, 4, 4))}
+
+
+def cost(target, kind, axes, result_bytes, count=1, flops=None):
+    mesh = MESHES[target]
+    groups = mesh.groups_over(axes)
+    operand_bytes = result_bytes // len(groups[0]) if kind == "all-gather" else result_bytes
+    collective = Collective(kind, groups, operand_bytes, result_bytes, count, tuple(axes), mesh=mesh)
+    return estimate(Program("step", "hlo", (collective,), platform="tpu", flops=flops), Slice.parse(target))
+
+
+@pytest.mark.parametrize(
+    ("target", "kind", "axes", "result_bytes", "microseconds", "limit"),
+    [
+        ("v5e:8x4", "all-gather", "Y", 2 * 2048 * 8192, 560, "bandwidth"),
+        ("v5e:8x4", "all-gather", "Y", 2 * 256 * 256, 3, "latency"),
+        ("v4:4x4x4", "all-gather", "X", 2 * 1024 * 1024, 23, "bandwidth"),
+        ("v4:4x4x4", "all-gather", "XY", 2 * 1024 * 4096, 46, "bandwidth"),
+        ("v4:4x4x4", "all-reduce", "Z", 2 * 256 * 1024, 11.6, "bandwidth"),
+    ],
+)
+def test_worked_cases(target, kind, axes, result_bytes, microseconds, limit):
+    (timed,) = cost(target, kind, axes, result_bytes).collectives
+    assert timed.seconds * 1e6 == pytest.approx(microseconds, rel=0.05)
+    assert timed.limit == limit
+
+
+def test_an_all_to_all_on_a_ring_takes_a_quarter_of_an_all_gather():
+    ring, chip = [Run(16, True)], CHIPS["v5e"]
+    gather, swap = (collective_seconds(kind, 1e9, ring, chip)[0] for kind in ("all-gather", "all-to-all"))
+    assert swap == pytest.approx(gather / 4)
+
+
+def test_compute_against_communication():
+    once, often = (cost("v5e:8x4", "all-gather", "Y", 2 * 2048 * 8192, count, flops=197 * 10**9) for count in (1, 2))
+    assert once.compute == pytest.approx(1e-3)
+    assert often.communication == pytest.approx(2 * once.communication)
+    assert (once.bound, often.bound) == ("compute", "communication")
+    assert cost("v5e:8x4", "all-gather", "Y", 64, count=None, flops=1).bound is None
+
+
+@pytest.mark.parametrize(
+    ("sizes", "target", "runs"),
+    [
+        ((16, 4), "v5p:4x4x4", [[(4, True), (4, True)], [(4, True)]]),
+        ((8, 8), "v5p:4x4x4", [[(2, False), (4, True)], [(4, True), (2, False)]]),
+        ((16, 8), "v5e:8x16", [[(16, True)], [(8, False)]]),
+        ((8,), "v5p:2x2x2", [[(2, False)] * 3]),
+    ],
+)
+def test_only_a_whole_dimension_can_be_a_ring(sizes, target, runs):
+    assert lay_out(sizes, Slice.parse(target)) == runs

@@ -1,0 +1,61 @@
+"""Each notebook of `make colab`, alone in a folder, on Colab's package versions. This stands in for Colab; no chip."""
+
+import os
+import subprocess
+
+import nbformat
+import pytest
+from nbformat.v4 import new_output
+
+from tools import colab
+from tools.environment import python_of
+from tools.lessons import ROOT, lesson_names
+
+pytestmark = pytest.mark.install
+
+PYTHON = python_of(ROOT / ".envs" / "colab")
+
+
+@pytest.fixture(scope="session")
+def from_wheel():
+    return colab.install_code(None, "main")
+
+
+def run_alone(notebook, folder, **environment):
+    """The lesson must give its stored outputs, and its first cell must add shardlens and nothing else."""
+    added = folder / "site"
+    added.mkdir()
+    notebook.cells[0].update(execution_count=0, outputs=[new_output("stream", text="shardlens is installed.\n")])
+    nbformat.write(notebook, folder / "lesson.ipynb")
+    environment = os.environ | {"PIP_TARGET": str(added), "PYTHONPATH": str(added)} | environment
+    command = [PYTHON, "-m", "pytest", "--nbval", "--nbval-current-env", "-x", "lesson.ipynb"]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr
+    assert {path.name.partition("-")[0] for path in added.iterdir()} == {"shardlens", "bin"}
+
+
+def test_the_environment_is_colabs():
+    assert PYTHON.exists(), "Run `make test-colab`, which makes the environment."
+    code = """
+import importlib.util, sys, IPython, ipywidgets, jax, numpy
+assert importlib.util.find_spec("shardlens") is None
+print(*sys.version_info[:2], *(module.__version__ for module in (jax, numpy, IPython, ipywidgets)))
+"""
+    said = subprocess.run([PYTHON, "-I", "-c", code], capture_output=True, text=True, check=True).stdout
+    assert said.split() == ["3", "13", "0.11.2", "2.1.3", "7.34.0", "7.7.1"]
+
+
+@pytest.mark.parametrize("name", lesson_names())
+def test_with_the_wheel_that_it_carries(name, from_wheel, tmp_path):
+    run_alone(colab.stand_alone(name, from_wheel, None), tmp_path)
+
+
+def test_from_a_repository(repository, tmp_path):
+    notebook = colab.stand_alone("00_tour", colab.install_code("owner/name", "main"), None)
+    # git fetches the local repository in GitHub's place.
+    redirect = {
+        "KEY_0": f"url.{repository.as_uri()}.insteadOf",
+        "VALUE_0": "https://github.com/owner/name",
+        "COUNT": "1",
+    }
+    run_alone(notebook, tmp_path, **{f"GIT_CONFIG_{name}": value for name, value in redirect.items()})

@@ -1,0 +1,79 @@
+"""Data flows one way: which part of the package may import which."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import shardlens as sl
+
+PACKAGE = Path(sl.__file__).parent
+FILES = {path.relative_to(PACKAGE).as_posix(): path for path in sorted(PACKAGE.rglob("*.py"))}
+BELOW_API = {"model", "readers", "analysis", "views", "runtime"}
+MAY_IMPORT = {
+    "model": set(),
+    "readers": {"model"},
+    "analysis": {"model"},
+    "views": {"model"},
+    "runtime": {"model", "jax"},
+    "api": BELOW_API | {"jax"},
+    "cli": BELOW_API | {"api"},
+    "__main__": {"cli"},
+    "widgets": {"api", "views", "model", "analysis", "jax"},
+    "course": {"api", "views", "model", "jax"},
+    "__init__": {"model", "api", "widgets", "course"},
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def part_of(module):
+    top, _, rest = module.partition(".")
+    if top == "shardlens":
+        part = rest.partition(".")[0]
+        return part if part in MAY_IMPORT else None
+    return "jax" if top in ("jax", "jaxlib") else None
+
+
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_import_directions(part):
+    files = [name for name in FILES if name.removesuffix(".py").partition("/")[0] == part]
+    assert files
+    allowed = MAY_IMPORT[part] | {part, None}
+    assert [(name, module) for name in files for module in imports(FILES[name]) if part_of(module) not in allowed] == []
+
+
+def test_every_file_is_in_a_part():
+    assert {name.removesuffix(".py").partition("/")[0] for name in FILES} == set(MAY_IMPORT)
+
+
+def test_private_and_experimental_jax_stays_in_one_file():
+    def unstable(name):
+        # A worked solution shows the learner the experimental module that its lesson teaches.
+        taught = () if name.startswith("course/lessons/") else ("jax.experimental",)
+        return any(module.startswith(("jax._src", "jaxlib", "jax.extend", *taught)) for module in imports(FILES[name]))
+
+    assert [name for name in FILES if unstable(name)] == ["runtime/compat.py"]
+
+
+def test_reading_loads_neither_jax_nor_matplotlib():
+    code = """
+import sys, shardlens as sl
+str(sl.read("%r = f32[4]{0} all-reduce(f32[4]{0} %x), replica_groups={{0,1}}, to_apply=%add"))
+print(sorted({"jax", "matplotlib", "numpy", "ipywidgets"} & set(sys.modules)))
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_every_public_name_exists():
+    assert all(getattr(sl, name) for name in sl.__all__)
+    assert not hasattr(sl, "nothing")

@@ -1,0 +1,46 @@
+"""The notebooks of `make colab`. tests/install/test_colab.py runs them."""
+
+import nbformat
+import pytest
+
+from tools import colab
+from tools.lessons import lesson_names
+
+TOUR = "00_tour.ipynb"
+
+
+def test_a_notebook_carries_its_wheel_in_a_folded_cell(tmp_path):
+    colab.write(tmp_path)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == lesson_names()
+    notebook = nbformat.read(tmp_path / TOUR, 4)
+    nbformat.validate(notebook)
+    install = notebook.cells[0]
+    assert install.metadata.cellView == "form"
+    assert '"--no-deps"' in install.source and "-py3-none-any.whl" in install.source
+    assert len(install.source) < 1_500_000
+    assert not any(".ipynb)" in cell.source for cell in notebook.cells)
+
+
+def test_a_repository_gives_badges_and_links(tmp_path):
+    colab.write(tmp_path, "owner/name", "trunk")
+    cells = nbformat.read(tmp_path / TOUR, 4).cells
+    home = "https://colab.research.google.com/github/owner/name/blob/trunk/dist/colab"
+    assert '"git+https://github.com/owner/name@trunk"' in cells[0].source
+    assert cells[1].source.endswith(f"({home}/{TOUR})")
+    assert any(f"({home}/03_pmap.ipynb)" in cell.source for cell in cells)
+
+
+def test_an_edited_notebook_is_kept(tmp_path, capsys):
+    colab.write(tmp_path, "owner/name")
+    mine = (tmp_path / TOUR).read_text().replace("sl.setup(", "mine = 1; sl.setup(")
+    (tmp_path / TOUR).write_text(mine)
+    colab.write(tmp_path, "owner/other")
+    assert (tmp_path / TOUR).read_text() == mine
+    assert "owner/other" in (tmp_path / "03_pmap.ipynb").read_text()
+    assert capsys.readouterr().out.count("it has been edited") == 1
+
+
+@pytest.mark.parametrize("repo", ["name", "https://github.com/owner/name", 'a/b"; print("'])
+def test_what_is_no_repository_is_refused(tmp_path, repo):
+    with pytest.raises(SystemExit, match="REPO=owner/name"):
+        colab.write(tmp_path, repo)

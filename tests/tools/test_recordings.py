@@ -1,0 +1,31 @@
+"""The check of recordings finds each way in which they can go stale."""
+
+import json
+import lzma
+import re
+import shutil
+
+from shardlens.runtime import recordings
+from tools.lessons import ROOT
+from tools.recordings import VERSION, differences
+
+
+def test_missing_unused_and_changed_recordings_are_found(tmp_path):
+    live, stored = recordings.FOLDER / VERSION, tmp_path / "stored"
+    shutil.copytree(live, stored)
+    moved, changed, *_ = (path for path in sorted(stored.iterdir()) if " all-gather(" in recordings.read(path).hlo)
+    moved.rename(stored / "old.json.xz")
+    recording = json.loads(lzma.decompress(changed.read_bytes()))
+    recording["hlo"] = recording["hlo"].replace(" all-gather(", " copy(")
+    changed.write_bytes(lzma.compress(json.dumps(recording).encode()))
+    assert differences(stored, live) == [
+        f"{moved.name} is missing",
+        "old.json.xz belongs to no lesson",
+        f"{changed.name} differs in its collectives",
+    ]
+
+
+def test_every_pinned_jax_has_recordings():
+    files = [*(ROOT / "constraints").iterdir(), ROOT / "environment.yml"]
+    pinned = {re.search(r"\bjax==(\S+)", path.read_text())[1] for path in files}
+    assert {folder.name for folder in recordings.FOLDER.iterdir()} == {f"jax-{version}" for version in pinned}
