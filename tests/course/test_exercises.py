@@ -1,6 +1,7 @@
 """What must hold for every exercise. Select one lesson with `-k "01-"`."""
 
 import ast
+import dataclasses
 import inspect
 import re
 from pathlib import Path
@@ -9,8 +10,9 @@ import jax
 import pytest
 
 import shardlens as sl
-from shardlens.course import Program, Spec, make_mesh
+from shardlens.course import Mistake, Program, Spec, make_mesh
 from shardlens.course.catalogue import lesson_modules
+from shardlens.course.inputs import draw_arguments
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,6 +27,7 @@ def load():
 
 
 ALL = list(load())
+PROGRAMS = [exercise for exercise in ALL if isinstance(exercise, Program)]
 
 
 def each(exercises):
@@ -49,15 +52,46 @@ def test_wrong_answers_fail_for_their_reason(exercise):
 
 @each(ALL)
 def test_junk_fails_without_raising(exercise):
-    for junk in (object(), "<b>$junk$", lambda *arguments: 1 / 0):
+    for junk in (None, "<b>$junk$", lambda *arguments: 1 / 0):
         result = exercise.check(junk)
         assert result.status == "not yet" and result.message
     assert "not attempted" in exercise.check(...).message
 
 
-@each([exercise for exercise in ALL if isinstance(exercise, Program) and exercise.harness is None])
-def test_a_constant_fails(exercise):
-    assert exercise.check(lambda *arguments: 1.0).status == "not yet"
+def handing_in(exercise, function):
+    """Check a whole function, where the exercise's answer may be only a part of one."""
+    return dataclasses.replace(exercise, harness=None).check(function)
+
+
+def whole_solution(exercise):
+    with jax.set_mesh(None if exercise.mode == "pmap" else make_mesh(exercise.mesh, exercise.mode)):
+        return exercise.harness(exercise.solution) if exercise.harness else exercise.solution
+
+
+@each([exercise for exercise in PROGRAMS if exercise.reference and exercise.inputs])
+def test_ignoring_the_inputs_fails(exercise):
+    right_once = exercise.reference(*draw_arguments(exercise.inputs, None, 0)[0])
+    result = handing_in(exercise, lambda *arguments: right_once)
+    assert "ignores its inputs" in result.message, result.message
+
+
+def is_split(argument):
+    return any(argument.spec.partitions) and not (argument.spec.unreduced or argument.spec.reduced)
+
+
+@each([one for one in PROGRAMS if one.mode != "pmap" and any(map(is_split, jax.tree.leaves(one.inputs)))])
+def test_gathering_everything_first_fails(exercise):
+    solution = whole_solution(exercise)
+    move = jax.reshard if exercise.mode == "explicit" else jax.lax.with_sharding_constraint
+
+    def there_and_back(argument, array):
+        return move(jax.lax.optimization_barrier(move(array, jax.P())), argument.spec) if is_split(argument) else array
+
+    def greedy(*arguments):
+        return solution(*jax.tree.map(there_and_back, exercise.inputs, arguments))
+
+    with pytest.raises(Mistake):
+        dataclasses.replace(exercise, harness=None).check_traffic(greedy)
 
 
 @each(ALL)
@@ -78,9 +112,9 @@ def test_target_does_not_give_the_spec_away(exercise):
 
 
 @pytest.mark.tpu
-@each([exercise for exercise in ALL if isinstance(exercise, Program)])
+@each(PROGRAMS)
 def test_solution_keeps_its_budget_on_tpu(exercise):
-    target = {1: "v5e:2x2", 2: "v5e:2x2", 4: "v5e:2x2", 8: "v5e:2x4"}[exercise.devices]
+    target = "v5e:2x2" if exercise.devices <= 4 else "v5e:2x4"
     told = exercise.check_traffic(exercise.solution, target)
     assert "sends" in told or exercise.budget is None
 
@@ -94,7 +128,7 @@ def test_lesson_and_exercises_agree(lesson):
     text = script.read_text(encoding="utf-8")
     headings = re.findall(r"^# ### Exercise (\d+\.\d+: .*)$", text, re.MULTILINE)
     assert headings == [f"{int(lesson)}.{k}: {exercise.title}" for k, exercise in enumerate(exercises, 1)]
-    cells = [cell.strip() for cell in re.split(r"^# %%", text, flags=re.MULTILINE) if '"exercise"' in cell.split("\n")[0]]
+    cells = [cell.strip() for cell in text.split("\n# %%") if '"exercise"' in cell.partition("\n")[0]]
     names = [inspect.getsource(exercise.worked).rpartition("return ")[2].strip() for exercise in exercises]
     checks = [f'sl.exercise("{exercise.id}").check({name})' for exercise, name in zip(exercises, names, strict=True)]
     assert [cell.splitlines()[-1] for cell in cells] == checks
@@ -104,5 +138,7 @@ def test_lesson_and_exercises_agree(lesson):
 
 def test_no_lesson_checks_another_lessons_exercise():
     for script in (ROOT / "notebooks/src").glob("[0-9]*.py"):
-        checked = re.findall(r'^sl\.exercise\("(\d\d)-[^"]*"\)\.check', script.read_text(encoding="utf-8"), re.MULTILINE)
+        checked = re.findall(
+            r'^sl\.exercise\("(\d\d)-[^"]*"\)\.check', script.read_text(encoding="utf-8"), re.MULTILINE
+        )
         assert set(checked) <= {script.name[:2]}, script.name

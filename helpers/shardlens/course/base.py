@@ -11,7 +11,7 @@ from typing import Any
 
 from shardlens.api.startup import require_devices
 from shardlens.course.meshes import make_mesh, no_mesh
-from shardlens.course.results import FAILED, PASSED, UNTOUCHED, Mistake, Note, Result
+from shardlens.course.results import FAILED, NOT_ATTEMPTED, PASSED, UNTOUCHED, Mistake, Note, Result
 from shardlens.course.stubs import has_blank
 from shardlens.course.tracebacks import describe_error, raised_by_learner
 
@@ -92,12 +92,11 @@ class Exercise(ABC):
     def _verdict(self, answer: Any) -> Result:
         untouched = Result(
             UNTOUCHED,
-            "This exercise is not attempted. Replace each `...` and run the cell again. "
-            f'Stuck? Run `sl.exercise("{self.id}").hint()`.',
+            f'{NOT_ATTEMPTED}Replace each `...` and run the cell again. Stuck? Run `sl.exercise("{self.id}").hint()`.',
         )
         if has_blank(answer):
             return untouched
-        require_devices(self.devices)
+        require_devices(self.devices)  # Too few devices is no fault of the answer, so that error is raised.
         try:
             with no_mesh():
                 return Result(PASSED, self._judge(answer))
@@ -107,7 +106,11 @@ class Exercise(ABC):
             # JAX raises NotImplementedError too, and that is an error to show.
             if isinstance(error, NotImplementedError) and raised_by_learner(error):
                 return untouched
-            return Result(FAILED, describe_error(error))
+            return Result(FAILED, f"{describe_error(error, answer)}\n{self._advice(error, answer)}".strip())
+
+    def _advice(self, error: BaseException, answer: Any) -> str:
+        """What an error's own text cannot tell: how the check uses the answer."""
+        return ""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

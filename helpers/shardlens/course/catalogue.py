@@ -3,42 +3,69 @@
 import difflib
 import importlib
 import re
+import warnings
 from functools import cache
 from pathlib import Path
 
 from shardlens.course.base import Exercise
 from shardlens.course.results import Tally
-from shardlens.model.errors import ShardlensError
+from shardlens.model.errors import ShardlensError, ShardlensWarning
+from shardlens.views.feedback import contents_html, contents_text
+
+
+class Exercises(list[Exercise]):
+    """A list that shows each exercise's number, id, title and latest verdict, and never an answer."""
+
+    def _rows(self) -> list[tuple[str, str, str, str]]:
+        return [(each.status, number_of(each), each.id, each.title) for each in self]
+
+    def __repr__(self) -> str:
+        return contents_text(self._rows())
+
+    def _repr_html_(self) -> str:
+        return contents_html(self._rows())
 
 
 def exercise(id: str) -> Exercise:
     """The exercise with this id, such as "01-split-rows". It has `.check(answer)`, `.hint()` and `.explain()`."""
     name = str(id)
-    lesson = name.partition("-")[0].zfill(2)
+    lesson = re.split(r"[-.]", name)[0].zfill(2)
     known = {each.id: each for each in exercises(lesson if lesson in lesson_modules() else None)}
     if name in known:
         return known[name]
-    near = difflib.get_close_matches(name, known, cutoff=0.5)
+    near = [key for key, each in known.items() if number_of(each) == name]
+    near = near or difflib.get_close_matches(name, known, cutoff=0.5)
     cure = f"Did you mean {' or '.join(map(repr, near))}?" if near else "sl.exercises() lists them all."
-    raise ShardlensError(f"There is no exercise {id!r}. {cure}")
+    raise ShardlensError(f"There is no exercise {id!r:.80}. {cure}")
 
 
-def exercises(lesson: str | int | None = None) -> list[Exercise]:
+def exercises(lesson: str | int | None = None) -> Exercises:
     """Every exercise in the order of the course, or those of one lesson."""
     modules = lesson_modules()
-    if lesson is None:
-        return [each for number in modules for each in exercises(number)]
-    number = str(lesson).zfill(2)
-    if number not in modules:
-        raise ShardlensError(f"Lesson {lesson!r} has no exercises. These lessons do: {', '.join(modules)}.")
-    return list(importlib.import_module(modules[number]).EXERCISES)
+    if lesson is not None:
+        number = str(lesson).zfill(2)
+        if number not in modules:
+            raise ShardlensError(f"Lesson {lesson!r:.80} has no exercises. These lessons do: {', '.join(modules)}.")
+        return Exercises(importlib.import_module(modules[number]).EXERCISES)
+    found = Exercises()
+    for number in modules:
+        try:
+            found += exercises(number)
+        except Exception as error:
+            warnings.warn(f"Lesson {number} is left out, as it failed to load: {error!r}", ShardlensWarning, 2)
+    return found
 
 
 def tally(lesson: str | int) -> Tally:
     """Which of a lesson's exercises passed their latest check in this process."""
     number = str(lesson).zfill(2)
-    listed = enumerate(exercises(number), 1)
-    return Tally(number, tuple((each.status, f"{int(number)}.{k} {each.title}") for k, each in listed))
+    return Tally(number, tuple((each.status, f"{number_of(each)} {each.title}") for each in exercises(number)))
+
+
+def number_of(exercise: Exercise) -> str:
+    """As in its heading: "1.2" for the second exercise of lesson 01."""
+    lesson = exercise.id[:2]
+    return f"{int(lesson)}.{exercises(lesson).index(exercise) + 1}"
 
 
 @cache

@@ -11,10 +11,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardlens.course.layouts import without_sums
 
+_STEPS = 1024
+"""To a unit, in a draw of fractions: too fine for float16, and coarse enough for float32 to add exactly."""
+
 
 @dataclass(frozen=True)
 class Input:
-    """One array argument. By default its values are small whole numbers, which every compiler adds exactly."""
+    """One array argument. By default its values lie from -4 to 4, and every compiler adds them exactly."""
 
     shape: tuple[int, ...]
     spec: PartitionSpec = field(default_factory=PartitionSpec)
@@ -22,13 +25,20 @@ class Input:
     draw: Callable[[np.random.Generator, tuple[int, ...]], Any] | None = None
     """Gives other values. They are cast to `dtype`, unless they are a JAX array such as a key."""
 
-    def values(self, rng: np.random.Generator) -> Any:
-        drawn = rng.integers(-4, 5, self.shape) if self.draw is None else self.draw(rng, self.shape)
+    def values(self, rng: np.random.Generator, *, fractions: bool = False) -> Any:
+        """Whole numbers make readable feedback. Fractions catch an answer that saves bytes by narrowing its dtype."""
+        steps = _STEPS if fractions and np.dtype(self.dtype) == np.float32 else 1
+        if self.draw is None:
+            drawn = rng.integers(-4 * steps, 4 * steps + 1, self.shape) / steps
+        else:
+            drawn = self.draw(rng, self.shape)
         return drawn if isinstance(drawn, jax.Array) else np.asarray(drawn).astype(self.dtype)
 
     def place(self, values: Any, mesh: Mesh, rng: np.random.Generator) -> jax.Array:
         sharding = NamedSharding(mesh, self.spec)
-        return _as_partial_sums(values, sharding, rng) if self.spec.unreduced else jax.device_put(values, sharding)
+        if self.spec.unreduced:
+            return _as_partial_sums(values, sharding, rng)
+        return jax.device_put(values.copy(), sharding)  # A copy, since the answer may donate it.
 
     def abstract(self, mesh: Mesh | None) -> jax.ShapeDtypeStruct:
         sharding = None if mesh is None else NamedSharding(mesh, self.spec)
@@ -36,11 +46,11 @@ class Input:
 
 
 def draw_arguments(inputs: Any, mesh: Mesh | None, seed: int) -> tuple[Any, Any]:
-    """Values for a pytree of `Input`s: on the host, and placed on `mesh` if there is one."""
+    """Values for a pytree of `Input`s: on the host, and placed on `mesh` if there is one. Seed 0 is whole numbers."""
     rng = np.random.default_rng(seed)
-    values = jax.tree.map(lambda each: each.values(rng), inputs)
+    values = jax.tree.map(lambda each: each.values(rng, fractions=seed > 0), inputs)
     if mesh is None:
-        return values, values
+        return values, jax.tree.map(lambda value: value.copy(), values)
     return values, jax.tree.map(lambda each, value: each.place(value, mesh, rng), inputs, values)
 
 

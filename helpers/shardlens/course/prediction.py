@@ -1,8 +1,10 @@
 """An exercise that asks what will happen, and then finds out."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -11,7 +13,6 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-import shardlens as sl
 from shardlens.course.base import Exercise
 from shardlens.course.layouts import spell_spec
 from shardlens.course.results import Exhibit, Mistake
@@ -37,23 +38,27 @@ class Prediction(Exercise):
 
     def _judge(self, answer: Any) -> str:
         truth = self.truth()
-        if not hasattr(truth, "collectives"):
-            difference = _value_difference(answer, truth, self.tolerance)
-            known = (each for each in self.wrong if not _value_difference(answer, each.answer, self.tolerance))
-            right = "That is what JAX gives."
-        else:
-            named = _named(answer)
-            ran = [(each.kind, frozenset(each.axes or ())) for each in truth.collectives]
-            difference = _collectives_difference(named, ran)
-            known = (each for each in self.wrong if not _collectives_difference(named, _named(each.answer)))
-            right = f"The compiled program holds {_listed(ran)}."
-            on_chips = jax.default_backend() != "cpu"
-            if difference and on_chips and not _collectives_difference(named, _named(self.solution)):
-                return f"That is what the CPU compiler chooses. The compiler for your chips chose {_listed(ran)}."
+        listed = hasattr(truth, "collectives")
+        ran = [(each.kind, frozenset(each.axes or ())) for each in truth.collectives] if listed else []
+
+        def differs_from(other: Any) -> str | None:
+            if listed:
+                return _collectives_difference(_named(answer), ran if other is truth else _named(other))
+            return _value_difference(answer, other, self.tolerance)
+
+        difference = differs_from(truth)
         if difference is None:
-            return right
-        advice = next((each.says for each in known), self.nudge)
-        raise Mistake(f"{difference}\n{advice}".strip(), self.show)
+            return f"The compiled program holds {_listed(ran)}." if listed else "That is what JAX gives."
+        if jax.default_backend() != "cpu" and not differs_from(self.solution):
+            chips = f"Their compiler chose {_listed(ran)}." if listed else "Their compiler or their rounding differs."
+            return f"That is what JAX gives on CPU devices, though not on your chips. {chips}"
+        advice = self.nudge
+        for each in self.wrong:
+            with suppress(Mistake):  # That wrong answer names no collective, so it is not this one.
+                if not differs_from(each.answer):
+                    advice = each.says
+                    break
+        raise Mistake(difference if advice in difference else f"{difference}\n{advice}", self.show)
 
 
 def _named(answer: Any) -> list[Named]:
@@ -96,32 +101,48 @@ def _collectives_difference(yours: list[Named], truth: list[Named]) -> str | Non
 
 
 def _plain(value: Any) -> Any:
-    """Arrays and tuples as lists, and names in one spelling."""
-    if isinstance(value, PartitionSpec):
-        value = re.sub(r"(, None)+(?=\)|, \w*reduced)|(?<=\()None(, None)*(?=\))", "", spell_spec(value))
+    """One level of a value in one form: an array or a tuple as a list, and a name or a spec in one spelling."""
     if isinstance(value, jax.Array | np.ndarray | np.generic):
-        return _plain(np.asarray(value).tolist())
-    if isinstance(value, list | tuple | range):
-        return [_plain(each) for each in value]
-    if isinstance(value, set | frozenset):
-        return sorted((_plain(each) for each in value), key=repr)
-    if isinstance(value, dict):
-        return {_plain(key) if isinstance(key, str) else key: _plain(each) for key, each in value.items()}
+        return np.asarray(value).tolist()
+    if isinstance(value, PartitionSpec):
+        entries = [_one_axis(entry) for entry in value.partitions]
+        while entries and entries[-1] is None:
+            entries.pop()
+        value = spell_spec(value.update(partitions=tuple(entries)))
+    elif isinstance(value, tuple | range):
+        return list(value)
+    elif isinstance(value, set | frozenset):
+        return sorted(value, key=_members)
+    elif isinstance(value, Mapping):
+        return {_plain(key) if isinstance(key, str) else key: each for key, each in value.items()}
+    elif callable(value) and kind_named(str(getattr(value, "__name__", ""))):
+        value = value.__name__
     if isinstance(value, str):
         return kind_named(value) or squash(value).replace("'", '"').replace("float32", "f32")
     return value
 
 
+def _one_axis(entry: Any) -> Any:
+    """A spec's entry ("x",) is "x", and () is None."""
+    return next(iter(entry), None) if isinstance(entry, tuple) and len(entry) < 2 else entry
+
+
+def _members(value: Any) -> str:
+    """Text that is the same for two values that differ only in order, at any depth."""
+    plain = _plain(value)
+    if isinstance(plain, list):
+        return f"[{','.join(sorted(map(_members, plain)))}]"
+    return repr(float(plain) if _sort_of(plain) == "a number" else plain)
+
+
 def _value_difference(answer: Any, truth: Any, tolerance: float, where: str = "") -> str | None:
     """Says where the answer is wrong, and never what is right there."""
     subject = f"Entry `{where}`" if where else "Your answer"
-    if isinstance(truth, set | frozenset) and isinstance(answer, list | tuple):
-        # Neither the order of a set's members nor the order within one counts.
-        yours, wanted = (sorted(map(_unordered, _plain(each)), key=repr) for each in (answer, truth))
-        return None if yours == wanted else f"{subject} does not have the right members."
     yours, wanted = _plain(answer), _plain(truth)
     if _sort_of(yours) != _sort_of(wanted):
         return f"{subject} should be {'a `P(...)`' if isinstance(truth, PartitionSpec) else _sort_of(wanted)}."
+    if isinstance(truth, set | frozenset):
+        return None if _members(answer) == _members(truth) else f"{subject} does not have the right members."
     if isinstance(wanted, dict):
         if yours.keys() != wanted.keys():
             return f"{subject} should have the keys {', '.join(map(repr, truth))}."
@@ -130,17 +151,13 @@ def _value_difference(answer: Any, truth: Any, tolerance: float, where: str = ""
         if len(yours) != len(wanted):
             return f"{subject} has too {'many' if len(yours) > len(wanted) else 'few'} entries."
         parts = [(a, b, f"{where}[{i}]") for i, (a, b) in enumerate(zip(yours, wanted, strict=True))]
-    elif _sort_of(wanted) == "a number":
-        if abs(yours - wanted) <= tolerance * abs(wanted):
+    elif _sort_of(wanted) == "a number" and not math.isnan(yours):
+        if yours == wanted or abs(yours - wanted) <= tolerance * abs(wanted):
             return None
         return f"{subject} is too {'high' if yours > wanted else 'low'}."
     else:
         return None if yours == wanted else f"{subject} is not what JAX gives."
     return next(filter(None, (_value_difference(a, b, tolerance, at) for a, b, at in parts)), None)
-
-
-def _unordered(member: Any) -> Any:
-    return sorted(member, key=repr) if isinstance(member, list) else member
 
 
 def _sort_of(value: Any) -> str:

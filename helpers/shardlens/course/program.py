@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -14,9 +15,10 @@ from shardlens.course import traffic
 from shardlens.course.base import Exercise
 from shardlens.course.inputs import Input, draw_arguments
 from shardlens.course.layouts import layout_difference, spell_spec
-from shardlens.course.meshes import make_mesh
+from shardlens.course.meshes import make_mesh, no_mesh
 from shardlens.course.primitives import operations_in
 from shardlens.course.results import Mistake
+from shardlens.course.spelling import sort_of
 from shardlens.course.values import named_leaves, require_values, to_host
 from shardlens.model.units import format_bytes, plural
 
@@ -63,7 +65,7 @@ class Program(Exercise):
         with self._own_mesh() as mesh:
             function = self._function(answer)
             arguments = draw_arguments(self.inputs, mesh, 0)[1]
-            return self._traffic(function, arguments, jax.make_jaxpr(function)(*arguments), mesh, target)
+            return self._traffic(function, arguments, mesh, target, lenient=target is not None)
 
     def _judge(self, answer: Any) -> str:
         with self._own_mesh() as mesh:
@@ -71,12 +73,21 @@ class Program(Exercise):
             arguments = draw_arguments(self.inputs, mesh, 0)[1]
             jaxpr = jax.make_jaxpr(function)(*arguments)
             result = self._require_values(function, mesh)
+            self._require_dtypes(result, arguments)
             if mesh is not None and self.output is not None:
                 self._require_output(result, mesh)
             self._require_operations(operations_in(jaxpr))
-            sends = self._traffic(function, arguments, jaxpr, mesh, None)
+            widened = _has_bfloat16(jaxpr) and _has_bfloat16(self._solution_jaxpr(arguments))
+            sends = self._traffic(function, arguments, mesh, None, lenient=widened or jax.default_backend() != "cpu")
         placed = "" if self.output is None else ", and so is the result's sharding"
         return f"The values are right on {plural(self.draws, 'random draw')}{placed}. {sends}".strip()
+
+    def _advice(self, error: BaseException, answer: Any) -> str:
+        if isinstance(error, jax.errors.JAXTypeError) or "set_mesh" in str(error):
+            return "The check sets the mesh and runs your function under `jax.jit`, where arrays have no values yet."
+        if isinstance(error, TypeError) and "positional argument" in str(error) and self.harness is None:
+            return f"The check calls your function with {plural(len(self.inputs), 'argument')}."
+        return ""
 
     @contextmanager
     def _own_mesh(self) -> Iterator[Mesh | None]:
@@ -87,29 +98,53 @@ class Program(Exercise):
     def _function(self, answer: Any) -> Any:
         function = answer if self.harness is None else self.harness(answer)
         if not callable(function):
-            raise Mistake(f"The answer should be a function, and yours is a {type(function).__name__}.")
+            raise Mistake(f"The answer should be a function, not {sort_of(function)}. Pass it without calling it.")
+        if hasattr(function, "lower"):
+            return function
+
         # A new wrapper, so that JAX traces afresh after the learner has edited something that the answer calls.
-        return function if hasattr(function, "lower") else jax.jit(lambda *arguments: function(*arguments))
+        def your_answer(*arguments: Any) -> Any:
+            return function(*arguments)
+
+        return jax.jit(your_answer)
+
+    def _solution_jaxpr(self, arguments: Any) -> Any:
+        return jax.make_jaxpr(self._function(self.solution))(*arguments)
 
     def _require_values(self, function: Any, mesh: Mesh | None) -> Any:
         draws = [draw_arguments(self.inputs, mesh, seed) for seed in range(self.draws)]
         # One at a time: CPU devices that share few cores can starve each other if programs overlap.
         results = [jax.block_until_ready(function(*placed)) for _, placed in draws]
-        try:
-            for (values, _), result in zip(draws, results, strict=True):
-                if self.reference is not None:
-                    with jax.set_mesh(None):
-                        expected = self.reference(*values)
-                    require_values(result, expected, self.tolerance)
-                if self.verify is not None:
-                    with jax.set_mesh(None):
+        with no_mesh():
+            for number, ((values, _), result) in enumerate(zip(draws, results, strict=True)):
+                try:
+                    if self.reference is not None:
+                        require_values(result, self.reference(*values), self.tolerance)
+                    if self.verify is not None:
                         self.verify(result, *values)
-        except Mistake as mistake:
-            first, last = ([to_host(leaf) for leaf in jax.tree.leaves(each)] for each in (results[0], results[-1]))
-            if len(results) > 1 and first and all(map(np.array_equal, first, last)):
-                raise Mistake(f"{mistake}\nIt is the same on every draw, as if it ignores its inputs.") from None
-            raise
+                except Mistake as mistake:
+                    raise Mistake(f"{mistake}\n{self._clue(results, number)}".strip(), mistake.show) from None
         return results[0]
+
+    def _clue(self, results: list[Any], failed: int) -> str:
+        """What the draws tell together, when the one numbered `failed` is the first that is wrong."""
+        first, last = ([to_host(leaf) for leaf in jax.tree.leaves(each)] for each in (results[0], results[-1]))
+        if len(results) > 1 and self.inputs and first and all(map(np.array_equal, first, last)):
+            return "It is the same on every draw, as if it ignores its inputs."
+        if failed and any(each.draw is None for each in jax.tree.leaves(self.inputs)):
+            return "It was right on a draw of whole numbers. Does it round, or cast to a narrower dtype?"
+        return ""
+
+    def _require_dtypes(self, result: Any, arguments: Any) -> None:
+        """Refuse a narrow or complex result unless the solution has one. Whole numbers may have any dtype."""
+        leaves = named_leaves(result)
+        odd = [jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.dtype != np.float32 for _, leaf in leaves]
+        if any(odd):
+            for (name, leaf), is_odd, wanted in zip(
+                leaves, odd, self._solution_jaxpr(arguments).out_avals, strict=False
+            ):
+                if is_odd and leaf.dtype != wanted.dtype:
+                    raise Mistake(f"{name} has dtype {leaf.dtype}, and should have dtype {wanted.dtype}.")
 
     def _require_output(self, result: Any, mesh: Mesh) -> None:
         specs = _spec_of_each_leaf(self.output, result)
@@ -131,8 +166,7 @@ class Program(Exercise):
             if name in called:
                 raise Mistake(f"The result is right, but this exercise asks you to do without `{name}`.")
 
-    def _traffic(self, function: Any, arguments: Any, jaxpr: Any, mesh: Mesh | None, target: str | None) -> str:
-        lenient = target is not None or jax.default_backend() != "cpu" or "bf16[" in str(jaxpr)
+    def _traffic(self, function: Any, arguments: Any, mesh: Mesh | None, target: str | None, *, lenient: bool) -> str:
         rules = [] if self.budget is None else [traffic.within(self.budget)]
         rules += [] if self.kinds is None else [traffic.only(self.kinds)]
         rules += [traffic.no_more_than(self.at_most)] if self.at_most else []
@@ -152,6 +186,10 @@ class Program(Exercise):
         return " ".join(told)
 
 
+def _has_bfloat16(jaxpr: Any) -> bool:
+    return "bf16[" in str(jaxpr)
+
+
 def _against(sent: int | None, budget: int | None) -> str:
     return format_bytes(sent) + (f", within the budget of {format_bytes(budget)}" if budget else "")
 
@@ -160,8 +198,8 @@ def _spec_of_each_leaf(output: Any, result: Any) -> list[PartitionSpec | None]:
     """A spec stands for every array below it."""
     if output is None or isinstance(output, PartitionSpec):
         return [output] * len(jax.tree.leaves(result))
-    pairs = [(output[key], result[key]) for key in sorted(output)] if isinstance(output, dict) else zip(output, result, strict=True)
-    return [spec for part, below in pairs for spec in _spec_of_each_leaf(part, below)]
+    keys = sorted(output) if isinstance(output, dict) else range(len(output))
+    return [spec for key in keys for spec in _spec_of_each_leaf(output[key], result[key])]
 
 
 def _beside_target(array: jax.Array, spec: PartitionSpec, mesh: Mesh) -> Callable[[], Any]:

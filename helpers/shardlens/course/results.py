@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardlens.course.meshes import no_mesh
 from shardlens.views.feedback import checklist, feedback_html, feedback_text
 
 PASSED, FAILED, UNTOUCHED = "passed", "not yet", "not attempted"
+NOT_ATTEMPTED = "This exercise is not attempted. "
+"""Opens the message of an untouched stub. A card leaves it out, since its heading says the same."""
 
 Exhibit = Callable[[], Any]
 """Makes something that displays itself. It is called only if the feedback is displayed."""
@@ -36,8 +39,7 @@ class Result:
         return self.passed
 
     def _card(self) -> tuple[str, str, str]:
-        body = self.message.removeprefix("This exercise is not attempted. ")
-        return self.status, self.status.capitalize(), body
+        return self.status, self.status.capitalize(), self.message.removeprefix(NOT_ATTEMPTED)
 
     def __repr__(self) -> str:
         return feedback_text(*self._card())
@@ -48,7 +50,8 @@ class Result:
         display({"text/plain": repr(self), "text/html": feedback_html(*self._card())}, raw=True)
         if self.show is not None:
             try:
-                display(self.show())
+                with no_mesh():
+                    display(self.show())
             except Exception as error:  # An answer too odd to draw must not stop Run All.
                 print(f"There is no picture of this answer: {error}")
 

@@ -14,6 +14,7 @@ from shardlens.course.inputs import Input
 from shardlens.course.layouts import layout_difference
 from shardlens.course.meshes import make_mesh, no_mesh
 from shardlens.course.results import Mistake
+from shardlens.course.spelling import sort_of
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -45,7 +46,7 @@ class Spec(Exercise):
             return NamedSharding(make_mesh(self.mesh, self.mode), answer)
         if isinstance(answer, Sharding):
             return answer
-        raise Mistake(f"The answer should be a `P(...)` or a `NamedSharding`, and yours is a {type(answer).__name__}.")
+        raise Mistake(f"The answer should be a `P(...)` or a `NamedSharding`, not {sort_of(answer)}.")
 
     def _counting(self, sharding: Sharding) -> jax.Array:
         """The numbers 0, 1, 2, ... in this exercise's shape, placed by `sharding`."""

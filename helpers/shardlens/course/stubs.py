@@ -4,6 +4,7 @@ import ast
 import dis
 import functools
 import inspect
+import linecache
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,31 +13,35 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from shardlens.model.source import is_library
+from shardlens.course.tracebacks import code_of, is_learners
 
 _IDLE = {"RESUME", "NOP", "COPY_FREE_VARS", "MAKE_CELL", "RETURN_VALUE"}
+_MAX_PARTS = 10_000
 
 
-def has_blank(answer: Any, seen: set[int] | None = None) -> bool:
+def has_blank(answer: Any) -> bool:
     """Whether `...` stands for a value or for code, in the answer or in what it wraps, holds or calls."""
-    seen = set() if seen is None else seen
-    if answer is ...:
-        return True
-    if id(answer) in seen:
-        return False
-    seen.add(id(answer))
-    if _is_own_function(answer) and (_does_nothing(answer.__code__) or _source_has_blank(answer.__code__)):
-        return True
-    return any(has_blank(part, seen) for part in _parts(answer))
+    waiting, seen = [answer], {}
+    while waiting and len(seen) < _MAX_PARTS:
+        part = waiting.pop()
+        if id(part) in seen:
+            continue
+        seen[id(part)] = part  # Kept alive, so that its id is not reused.
+        if part is ...:
+            return True
+        if _is_own_function(part) and (_does_nothing(part.__code__) or _source_has_blank(part.__code__)):
+            return True
+        waiting.extend(_parts(part))
+    return False
 
 
 def _is_own_function(value: Any) -> bool:
-    return isinstance(value, FunctionType) and not is_library(value.__code__.co_filename)
+    return isinstance(value, FunctionType) and is_learners(value.__code__.co_filename)
 
 
 def _parts(answer: Any) -> Iterator[Any]:
     if isinstance(answer, PartitionSpec):
-        yield from answer.partitions if answer.unreduced or answer.reduced else answer
+        yield from answer.partitions
     elif isinstance(answer, dict):
         yield from answer.values()
     elif isinstance(answer, list | tuple | set):
@@ -56,7 +61,7 @@ def _neighbours(function: FunctionType) -> Iterator[Any]:
         with suppress(ValueError):
             named.append(cell.cell_contents)
     for value in named:
-        code = getattr(inspect.unwrap(value), "__code__", None) if callable(value) else None
+        code = code_of(value)
         if value is ... or (code is not None and code.co_filename == function.__code__.co_filename):
             yield value
 
@@ -74,12 +79,15 @@ def _does_nothing(code: CodeType) -> bool:
 
 
 def _source_has_blank(code: CodeType) -> bool:
-    if code.co_name == "<lambda>":  # Its source is the whole statement around it.
-        return False
     try:
-        return _tree_has_blank(ast.parse(textwrap.dedent(inspect.getsource(code))))
+        if code.co_name != "<lambda>":
+            return _tree_has_blank(ast.parse(textwrap.dedent(inspect.getsource(code))))
+        # A lambda's own lines may be a part of a statement, which does not parse alone.
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
     except (OSError, SyntaxError):
         return False
+    on_its_line = [node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
+    return bool(on_its_line) and all(map(_tree_has_blank, on_its_line))
 
 
 def _tree_has_blank(node: ast.AST) -> bool:

@@ -7,7 +7,9 @@ from typing import Any
 
 import shardlens as sl
 from shardlens.course.results import Mistake
+from shardlens.course.tracebacks import is_learners
 from shardlens.model.program import Collective
+from shardlens.model.traffic import total
 from shardlens.model.units import format_bytes, plural
 
 Rule = Callable[[Sequence[Collective]], str | None]
@@ -24,7 +26,7 @@ def require_traffic(report: Any, rules: Sequence[Rule], *, lenient: bool) -> Seq
 
     @cache
     def partitioned() -> Sequence[Collective]:
-        return sl.read(report.stages["partitioned"], mesh=_axes(report)).collectives
+        return sl.read(report.stages["partitioned"], mesh=report.mesh).collectives
 
     kept = []
     for rule in rules:
@@ -36,8 +38,7 @@ def require_traffic(report: Any, rules: Sequence[Rule], *, lenient: bool) -> Seq
 
 
 def sent_by(collectives: Sequence[Collective]) -> int | None:
-    sizes = [each.total_sent_bytes for each in collectives]
-    return None if None in sizes else sum(filter(None, sizes))
+    return total(each.total_sent_bytes for each in collectives)
 
 
 def within(budget: int, where: str = "") -> Rule:
@@ -51,9 +52,10 @@ def within(budget: int, where: str = "") -> Rule:
         if sent <= budget:
             return None
         largest = max(collectives, key=lambda each: each.total_sent_bytes or 0)
+        spell = format_bytes if format_bytes(sent) != format_bytes(budget) else "{:,} B".format
         return (
-            f"The result is right, but {where}each device sends {format_bytes(sent)}, "
-            f"over the budget of {format_bytes(budget)}.\n{_pointed(largest)}"
+            f"The result is right, but {where}each device sends {spell(sent)}, "
+            f"over the budget of {spell(budget)}.\n{_pointed(largest)}"
         )
 
     return rule
@@ -91,11 +93,6 @@ def no_more_than(limits: Mapping[str, int]) -> Rule:
     return rule
 
 
-def _axes(report: Any) -> dict[str, int] | None:
-    mesh = report.program.meshes[0] if report.program.meshes else None
-    return None if mesh is None else dict(zip(mesh.axes, mesh.sizes, strict=True))
-
-
 def _matches(collective: Collective, pattern: str) -> bool:
     kind, _, axes = pattern.partition("@")
     return collective.kind == kind and (not axes or set(axes.split(",")) == set(collective.axes or ()))
@@ -108,7 +105,12 @@ def _spelt(pattern: str) -> str:
 def _pointed(collective: Collective) -> str:
     """The collective, what it sends, and the line that caused it."""
     over = f" over {', '.join(collective.axes)}" if collective.axes else ""
-    text = f"Look at the {collective.kind}{over}, which sends {format_bytes(collective.total_sent_bytes)}"
+    sends = "an unknown amount" if collective.total_sent_bytes is None else format_bytes(collective.total_sent_bytes)
+    text = f"Look at the {collective.kind}{over}, which sends {sends}"
+    if collective.count is not None and collective.count > 1:
+        text += f" in {collective.count:,} runs"
     source = collective.source
-    code = linecache.getline(source.file, source.line).strip() if source else ""
-    return f"{text}, from {source}:\n    {code}" if code else f"{text}."
+    if source is None or not is_learners(source.file):
+        return f"{text}."
+    code = linecache.getline(source.file, source.line).strip()
+    return f"{text}, from {source}:\n    {code}" if code else f"{text}, from {source}."

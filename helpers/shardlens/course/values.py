@@ -65,11 +65,14 @@ def _difference(yours: np.ndarray, wanted: np.ndarray, tolerance: float) -> str 
         return "has wrong values: some are NaN or infinite."
     at = tuple(int(i) for i in np.argwhere(wrong)[0])
     example = f"at {list(at)} it has" if at else "it is"
-    example += f" {yours[at]:.4g} where {wanted[at]:.4g} is right."
-    ratio = np.vdot(wanted, yours).real / (np.vdot(wanted, wanted).real or 1)
-    if wanted.size > 1 and ratio > 0 and close(yours / ratio, wanted).all():
-        factor = f"{ratio:.3g} times too large" if ratio > 1 else f"{1 / ratio:.3g} times too small"
-        return f"has wrong values, all {factor}: {example}"
+    example += f" {yours[at]:.6g} where {wanted[at]:.6g} is right."
+    with np.errstate(all="ignore"):
+        ratio = np.vdot(wanted, yours).real / (np.vdot(wanted, wanted).real or 1)
+    if ratio > 0 and close(yours / ratio, wanted).all():
+        factor = max(ratio, 1 / ratio)
+        # Any two single numbers have a ratio; it is a clue only if it is whole.
+        if factor > 1.01 and (wanted.size > 1 or abs(factor - round(factor)) < 1e-3):
+            return f"has wrong values, all {factor:.3g} times too {'large' if ratio > 1 else 'small'}: {example}"
     if close(np.sort(yours, axis=None), np.sort(wanted, axis=None)).all():
         return f"has wrong values, the right numbers in the wrong places: {example}"
     return f"has wrong values, {wrong.sum():,} of {wrong.size:,}: {example}"

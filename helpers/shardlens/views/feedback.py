@@ -1,4 +1,4 @@
-"""An exercise's verdict and a lesson's tally, as text and as HTML."""
+"""An exercise's verdict, a lesson's tally and the list of exercises, as text and as HTML."""
 
 import html
 import re
@@ -28,6 +28,25 @@ def feedback_html(status: str, heading: str, body: str) -> str:
 def checklist(rows: Sequence[tuple[str, str]]) -> str:
     """One line for each (status, title)."""
     return "\n".join(f"{_MARKS[status][0]} {title}: {status}" for status, title in rows)
+
+
+def contents_text(rows: Sequence[tuple[str, str, str, str]]) -> str:
+    """One line for each (status, number, id, title)."""
+    width = max((len(id) for _, _, id, _ in rows), default=0)
+    return "\n".join(f"{_MARKS[status][0]} {number:<5} {id:<{width}}  {title}" for status, number, id, title in rows)
+
+
+def contents_html(rows: Sequence[tuple[str, str, str, str]]) -> str:
+    """The same as a table."""
+
+    def row(tag: str, *cells: str) -> str:
+        return "<tr>" + "".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in cells) + "</tr>"
+
+    body = "".join(
+        row("td", number, f"<code>{html.escape(id)}</code>", html.escape(title), f"{_MARKS[status][0]} {status}")
+        for status, number, id, title in rows
+    )
+    return f"<table><thead>{row('th', 'Exercise', 'Id', 'Title', 'Latest check')}</thead><tbody>{body}</tbody></table>"
 
 
 def _line_html(line: str) -> str:
