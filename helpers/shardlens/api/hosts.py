@@ -1,0 +1,55 @@
+"""`run_on_hosts`: one function in several real JAX processes on this machine."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shardlens.model.errors import ShardlensError
+from shardlens.model.units import printable
+
+MAX_HOSTS = 8
+MAX_DEVICES_PER_HOST = 64
+_MAX_TIMEOUT = 7 * 24 * 3600
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class HostsRun:
+    """What came back from each host, in the order of `jax.process_index()`. It displays what they printed."""
+
+    results: tuple[Any, ...]
+    """What the function returned, with JAX arrays as NumPy arrays."""
+    printed: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"host {host} | {printable(line.expandtabs())}".rstrip()
+            for host, text in enumerate(self.printed)
+            for line in text.splitlines()
+        ]
+        return "\n".join(lines) or "No host printed anything. What each returned is in .results."
+
+
+def run_on_hosts(
+    fn: Callable[..., Any], /, *args: Any, hosts: int = 2, devices: int = 4, timeout: float = 300
+) -> HostsRun:
+    """Call `fn(*args)` in `hosts` new processes of `devices` CPU devices each, joined by `jax.distributed`.
+
+    The function is sent with the functions and values that it uses; meshes and shardings must be made inside it. The
+    processes talk over loopback only, and are gone when this returns or raises. If one fails, or `timeout` seconds
+    pass, a `ShardlensError` says what became of each.
+    """
+    if not callable(fn):
+        raise ShardlensError(
+            f"sl.run_on_hosts takes a function, not {type(fn).__name__}. Write sl.run_on_hosts(f, x), "
+            "not sl.run_on_hosts(f(x))."
+        )
+    for name, count, limit in (("hosts", hosts, MAX_HOSTS), ("devices", devices, MAX_DEVICES_PER_HOST)):
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= count <= limit:
+            raise ShardlensError(f"{name} must be a whole number from 1 to {limit}, not {count!r}. Try {name}=2.")
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
+        raise ShardlensError(f"timeout must be a number of seconds above 0, not {timeout!r}. Try timeout=300.")
+    from shardlens.runtime.hosts import run
+
+    results, printed = zip(*run(fn, args, int(hosts), int(devices), min(timeout, _MAX_TIMEOUT)), strict=True)
+    return HostsRun(results, printed)

@@ -1,0 +1,137 @@
+"""One host of `run_on_hosts`: `python -m shardlens.runtime.host_worker`.
+
+It reads a `Job` from standard input and writes pickled messages, each a kind and a value, to standard output. It lives
+for as long as its standard input is open, since the other hosts may still need it after its own function returns.
+"""
+
+import ctypes
+import faulthandler
+import io
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import cloudpickle
+
+LOOPBACK = "127.0.0.1"
+_PR_SET_PDEATHSIG = 1
+
+Frames = list[tuple[str, int | None, str]]
+"""A file, a line and a function for each. The parent looks up the text, since only it has the notebook's cells."""
+
+
+@dataclass(frozen=True)
+class Job:
+    host: int
+    hosts: int
+    port: int
+    timeout: float
+    path: list[str]
+    call: bytes
+    """The pickled function and arguments, which may hold arrays and so must wait until JAX has started."""
+
+
+class _Channel(io.TextIOBase):
+    """The way back to the parent, which also stands in for `sys.stdout` and `sys.stderr`."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self._lock = stream, threading.Lock()
+
+    def send(self, kind: str, value: Any) -> None:
+        with self._lock:
+            pickle.dump((kind, value), self._stream)
+            self._stream.flush()
+
+    def write(self, text: str) -> int:
+        self.send("printed", text)
+        return len(text)
+
+
+def _frames(stack: traceback.StackSummary) -> Frames:
+    return [(frame.filename, frame.lineno, frame.name) for frame in stack if frame.name != "_work"]
+
+
+def _serve_parent(channel: _Channel) -> None:
+    """A byte asks where the function has got to. The end of the input means that the parent has gone."""
+    try:
+        while os.read(0, 1):
+            frame = sys._current_frames()[threading.main_thread().ident or 0]
+            channel.send("at", _frames(traceback.extract_stack(frame)))
+    finally:
+        os._exit(1)
+
+
+def _pack(result: Any) -> bytes:
+    """JAX arrays travel as NumPy arrays, since their devices stay behind."""
+    import jax
+    import numpy as np
+
+    class Packer(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if not isinstance(value, jax.Array):
+                return super().reducer_override(value)
+            if not (value.is_fully_addressable or value.is_fully_replicated):
+                raise TypeError(
+                    "it holds an array with shards on other hosts. Return sl.show(x), the data of "
+                    "x.addressable_shards, or a replicated array"
+                )
+            is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+            return np.asarray, (np.asarray(jax.random.key_data(value) if is_key else value),)
+
+    packed = io.BytesIO()
+    try:
+        Packer(packed).dump(result)
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(f"The function's result cannot be sent back: {error}.") from None
+    return packed.getvalue()
+
+
+def _work(job: Job, channel: _Channel) -> None:
+    try:
+        import jax
+
+        from shardlens.runtime import compat
+
+        compat.keep_collectives_on(LOOPBACK)
+        address = f"{LOOPBACK}:{job.port}"
+        jax.distributed.initialize(
+            coordinator_address=address,
+            coordinator_bind_address=address,
+            num_processes=job.hosts,
+            process_id=job.host,
+            cluster_detection_method="deactivate",  # Detection may ask a cloud metadata address.
+            initialization_timeout=int(job.timeout) + 60,
+        )
+        jax.devices()  # Every host must take part in this, whatever the function does.
+        channel.send("started", None)
+        fn, args = pickle.loads(job.call)
+        result = fn(*args)
+        jax.effects_barrier()
+        channel.send("returned", _pack(result))
+    except BaseException as error:
+        told = "".join(traceback.format_exception_only(error)).strip()
+        channel.send("raised", (_frames(traceback.extract_tb(error.__traceback__)), told))
+
+
+def main() -> None:
+    if sys.platform == "linux":  # Works even while native code keeps Python's threads from running.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    channel = _Channel(os.fdopen(os.dup(1), "wb"))
+    os.dup2(2, 1)  # Native libraries log to both.
+    faulthandler.enable(2, all_threads=False)
+    job = Job(**pickle.load(sys.stdin.buffer))
+    sys.path[:] = job.path
+    sys.stdin, sys.stdout, sys.stderr = io.StringIO(), channel, channel
+    guard = threading.Thread(target=_serve_parent, args=(channel,))
+    guard.start()
+    _work(job, channel)
+    guard.join()
+
+
+if __name__ == "__main__":
+    main()

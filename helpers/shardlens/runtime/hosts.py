@@ -1,0 +1,223 @@
+"""Start worker processes that form one JAX cluster on loopback, hear from them, and always end them."""
+
+import dataclasses
+import io
+import marshal
+import os
+import pickle
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from shardlens.model.errors import ShardlensError
+from shardlens.model.source import is_library
+from shardlens.model.units import printable
+from shardlens.runtime.host_worker import LOOPBACK, Frames, Job
+
+MAX_PRINTED = 1 << 20
+"""Characters kept of each host's prints."""
+
+_GRACE = 2.0
+"""Seconds for the other hosts to fail too, or to say where they are."""
+_LOG_LINES = 25
+_NOT_INHERITED = ("JAX_COORDINATOR", "JAX_LOCAL_DEVICE_IDS", "JAX_PLATFORM", "JAX_FORCE_TPU_INIT", "JAX_CROSS_HOST")
+
+
+class _Packer(cloudpickle.Pickler):
+    """Keeps the file of each function, which cloudpickle drops and a traceback needs."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class _Worker:
+    """A process, and the latest that it has said."""
+
+    def __init__(self, job: Job, devices: int, news: queue.SimpleQueue[None]) -> None:
+        self.host = job.host
+        self.said: dict[str, Any] = {}
+        self._printed: list[str] = []
+        self._room = MAX_PRINTED
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `end`)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "shardlens.runtime.host_worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=_environment(devices),
+            start_new_session=True,
+        )
+        self._listener = threading.Thread(target=self._listen, args=(job, news), daemon=True)
+        self._listener.start()
+
+    @property
+    def printed(self) -> str:
+        return "".join(self._printed) + "\n[The rest is left out.]" * (self._room < 0)
+
+    @property
+    def failed(self) -> bool:
+        return "raised" in self.said or ("exited" in self.said and "returned" not in self.said)
+
+    def _listen(self, job: Job, news: queue.SimpleQueue[None]) -> None:
+        assert self._process.stdout
+        self._tell(pickle.dumps(dataclasses.asdict(job)))
+        with suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                kind, value = pickle.load(self._process.stdout)
+                if kind != "printed":
+                    self.said[kind] = value
+                    news.put(None)
+                elif self._room >= 0:
+                    self._printed.append(value[: self._room])
+                    self._room -= len(value)
+        self.said["exited"] = self._process.wait()
+        news.put(None)
+
+    def _tell(self, message: bytes) -> None:
+        assert self._process.stdin
+        with suppress(OSError):  # It has died, and `_listen` will say so.
+            self._process.stdin.write(message)
+            self._process.stdin.flush()
+
+    def ask_where(self) -> None:
+        if "started" in self.said:
+            self._tell(b"?")
+
+    def account(self) -> str:
+        """What has become of it, in words that follow its name."""
+        if "raised" in self.said:
+            frames, error = self.said["raised"]
+            return f"raised an error:\n{_traceback(frames)}{error}"
+        if "returned" in self.said:
+            return "had returned."
+        if "exited" in self.said:
+            code = self.said["exited"]
+            how = (
+                f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+            )
+            self._log.seek(0)
+            log = self._log.read().decode(errors="replace").partition("\nExtension modules:")[0].strip().splitlines()
+            return "\n".join([f"died: it {how}." + " Its log ends:" * bool(log), *log[-_LOG_LINES:]])
+        if self.said.get("at"):
+            own = [frame for frame in self.said["at"] if not is_library(frame[0])]
+            return f"was still running, at:\n{_traceback(own)}".rstrip()
+        return "was still running." if "started" in self.said else "was still starting."
+
+    def kill(self) -> None:
+        if sys.platform != "win32":
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the function has started.
+        self._process.kill()
+
+    def end(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._listener.join(_GRACE)
+        for stream in (self._process.stdin, self._log, None if self._listener.is_alive() else self._process.stdout):
+            if stream:
+                with suppress(OSError):
+                    stream.close()
+
+
+def _environment(devices: int) -> dict[str, str]:
+    """CPU devices only, so that a chip stays with the notebook; and no proxy, which gRPC would use for loopback too."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_NOT_INHERITED) and not name.lower().endswith("_proxy")
+    }
+    if "jax" in sys.modules:
+        kept["JAX_ENABLE_X64"] = str(sys.modules["jax"].config.jax_enable_x64)
+    package_home = str(Path(__file__).parents[2])
+    return kept | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_CPU_COLLECTIVES_IMPLEMENTATION": "gloo",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [kept.get("PYTHONPATH"), package_home])),
+    }
+
+
+def _traceback(frames: Frames) -> str:
+    return "".join(traceback.format_list([traceback.FrameSummary(*frame) for frame in frames]))
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+def _wait(news: queue.SimpleQueue[None], until: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not until():
+        if (left := deadline - time.monotonic()) <= 0:
+            return False
+        with suppress(queue.Empty):
+            news.get(timeout=min(left, 0.5))
+    return True
+
+
+def _failure(headline: str, workers: Sequence[_Worker]) -> ShardlensError:
+    """Hosts with the same story share it, and those that failed come last, where the eye lands."""
+    stories: dict[str, list[str]] = {}
+    for worker in sorted(workers, key=lambda worker: worker.failed):
+        stories.setdefault(worker.account(), []).append(str(worker.host))
+    parts = [headline]
+    for worker in workers:
+        if last := worker.printed.splitlines()[-_LOG_LINES:]:
+            parts += [f"Host {worker.host} printed:", *(f"  {line}" for line in last)]
+    for story, hosts in stories.items():
+        parts.append(f"Host {hosts[0]} {story}" if len(hosts) == 1 else f"Each of hosts {', '.join(hosts)} {story}")
+    return ShardlensError("\n".join(map(printable, "\n".join(parts).split("\n"))))
+
+
+def run(fn: Callable[..., Any], args: tuple, hosts: int, devices: int, timeout: float) -> list[tuple[Any, str]]:
+    """For each host, what `fn(*args)` returned and what it printed."""
+    packed = io.BytesIO()
+    try:
+        _Packer(packed).dump((fn, args))
+    except Exception as error:
+        raise ShardlensError(
+            f"The function cannot be sent to other processes: {error}. It, or an argument, uses something that belongs "
+            "to this process, such as a mesh, a sharding, a device or an open file. Make that inside the function."
+        ) from None
+    news: queue.SimpleQueue[None] = queue.SimpleQueue()
+    call, port, workers = packed.getvalue(), _free_port(), []
+    with ExitStack() as cleanup:
+        for host in range(hosts):
+            workers.append(_Worker(Job(host, hosts, port, timeout, list(sys.path), call), devices, news))
+            cleanup.callback(workers[-1].end)
+
+        def all_over() -> bool:
+            return all(worker.failed or "returned" in worker.said for worker in workers)
+
+        in_time = _wait(news, lambda: all_over() or any(worker.failed for worker in workers), timeout)
+        if not in_time:
+            for worker in workers:
+                worker.ask_where()
+            _wait(news, lambda: all("at" in each.said or "started" not in each.said for each in workers), _GRACE)
+            raise _failure(
+                f"The hosts were stopped after {timeout:g} s. Every host must run the same programs in the same "
+                "order, or some wait for ever; if they are only slow, pass a larger timeout=.",
+                workers,
+            )
+        if first := next((worker for worker in workers if worker.failed), None):
+            _wait(news, all_over, _GRACE)
+            raise _failure(f"Host {first.host} failed, so every host was stopped.", workers)
+    return [(pickle.loads(worker.said["returned"]), worker.printed) for worker in workers]
