@@ -1,29 +1,74 @@
-"""Compiler text, however it was saved, to the model."""
+"""Compiler text, however it was saved or pasted, to the model. Imports neither JAX nor NumPy."""
 
+import dataclasses
 import os
+import re
 from pathlib import Path
 
+from shardlens.model.errors import ShardlensError
 from shardlens.model.program import Program
+from shardlens.readers import files
+from shardlens.readers.lines import CODE
+from shardlens.readers.modules import find_module
+from shardlens.readers.pasted import unwrap
+
+Readable = str | bytes | os.PathLike
+
+_FILE_NAME = re.compile(r"[^\s=(){}]*[/\\][^=(){}]*|[^={}]*\.(?:hlo|mlir|txt|log|gz|pb)")
 
 
-def load_module(source: str | bytes | os.PathLike) -> tuple[str, str]:
-    """The language ("hlo" or "mlir") and the text of the module in `source`."""
-    if isinstance(source, bytes):
-        text = source.decode()
-    elif isinstance(source, os.PathLike) or ("\n" not in source and os.path.isfile(source)):
-        text = Path(source).read_text()
-    else:
-        text = source
-    return "hlo" if "HloModule" in text or "tensor<" not in text else "mlir", text
+def load_module(source: Readable) -> tuple[str, str]:
+    """The language, "hlo" or "mlir", and the text of the module in `source`: text, bytes, a file or a dump folder.
+
+    Whatever stood around the module is blanked, so that every line keeps its number.
+    """
+    language, text, _ = _load(source)
+    return language, text
 
 
-def read_program(source: str | bytes | os.PathLike) -> Program:
-    """The program in `source`."""
-    language, text = load_module(source)
+def read_program(source: Readable) -> Program:
+    """The program in `source`, which is as for `load_module`."""
+    language, text, notes = _load(source)
     if language == "hlo":
         from shardlens.readers.hlo import read_hlo
 
-        return read_hlo(text)
-    from shardlens.readers.mlir import read_mlir
+        program = read_hlo(text)
+    else:
+        from shardlens.readers.mlir import read_mlir
 
-    return read_mlir(text)
+        program = read_mlir(text)
+    return dataclasses.replace(program, notes=program.notes + notes) if notes else program
+
+
+def _load(source: Readable) -> tuple[str, str, tuple[str, ...]]:
+    notes: list[str] = []
+    if path := _as_path(source):
+        if os.path.isdir(path):
+            path, notes = files.choose_dump(path)
+        what, text = str(path), files.read_file(path)
+    elif isinstance(source, str):
+        what, text = "The text", source
+        files.check_size(len(text), what)
+    elif isinstance(source, bytes | bytearray):
+        what, text = "The input", files.decode(bytes(source), "The input")
+    else:
+        cure = (
+            "Pass its .as_text(), or use sl.inspect."
+            if hasattr(source, "as_text")
+            else "For a function, use sl.inspect."
+        )
+        raise ShardlensError(
+            f"Compiler text is read from a string, bytes or a path, not {type(source).__name__}. {cure}"
+        )
+    language, text, doubts = find_module(unwrap(text), what)
+    return language, text, (*notes, *doubts)
+
+
+def _as_path(source: object) -> Path | None:
+    """A string is a path if there is such a file, or if it looks like one and not like code."""
+    if isinstance(source, os.PathLike):
+        return Path(os.path.expanduser(os.fsdecode(source)))
+    if not isinstance(source, str) or len(source) > 4096 or "\n" in source.strip():
+        return None
+    name = os.path.expanduser(source if os.path.exists(source) else source.strip())
+    return Path(name) if os.path.exists(name) or (_FILE_NAME.fullmatch(name) and not CODE.search(name)) else None

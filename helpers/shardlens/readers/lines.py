@@ -1,0 +1,33 @@
+"""How a line of HLO or MLIR starts. Each pattern is tried at one place, and is linear in the line."""
+
+import re
+
+_NAME = r"%?[\w.\-]++"
+_ELEMENT = r"(?:pred|token|opaque|bf16|[sufc]\d[a-z0-9]*+)"
+
+HLO_HEADER = r"HloModule[ \t]++[\w.\-<>$%]++(?=[ \t]*+(?:$|:|//|,\s*+(?:\w++=|$)|ENTRY\b|\S++ *+[({]))"
+HLO_INSTRUCTION = (
+    rf"(?:ROOT[ \t]++)?{_NAME}[ \t]*+=\s*+(?:(?:[( ]|b\(|/\*[^*]{{0,20}}\*/)*+{_ELEMENT}\[[\d,?<= ]*+\]|\(\) [a-z])"
+)
+HLO_COMPUTATION = rf"(?:ENTRY[ \t]++{_NAME}[ \t]*+(?:[({{]|$)|{_NAME}[ \t]*+(?:\([^\n]*->[^\n]*)?\{{[ \t]*+(?://.*)?$)"
+HLO_TABLE = r'(?:FileNames|FunctionNames|FileLocations|StackFrames)[ \t]*+$|\d++[ \t]++(?:"|\{file_)'
+
+_DIALECT = r"(?:stablehlo|mhlo|chlo|vhlo|sdy|func|arith|shape|builtin)"
+MLIR_HEADER = (
+    r'(?:builtin\.)?module(?:[ \t]++@(?:[\w$.\-]++|"[^"\n]*+"))?\s*+(?:attributes\s*+)?\{|"builtin\.module"\s*+\('
+)
+MLIR_ALIAS = r"[#!][A-Za-z_][\w$.\-]*+[ \t]*+=[ \t]*+(?:loc\(|[#!]\w|[a-z_]++<)"
+MLIR_OPERATION = (
+    rf'%[\w$.\-]++(?::\d++)?(?:, *+%[\w$.\-]++){{0,999}}+[ \t]*+=\s*+(?:"?[a-z_]++\.[a-z_]|call @)'
+    rf'|(?:func\.)?func[ \t]++(?:(?:public|private|nested)[ \t]++)?@|sdy\.mesh[ \t]++@|"{_DIALECT}\.[\w\-]++"\('
+    rf"|(?:{_DIALECT}\.\w++|return|call)[ \t]++[%@]|\^bb\d"
+)
+
+_STARTS = rf"(?<![\w.%\-#!])(?:{HLO_HEADER}|ENTRY %|{HLO_INSTRUCTION}|{MLIR_HEADER}|{MLIR_OPERATION}|{MLIR_ALIAS})"
+CODE = re.compile(_STARTS, re.MULTILINE)
+"""Found anywhere in a line, this marks where its code starts."""
+
+
+def at_line_start(*patterns: str) -> re.Pattern[str]:
+    """To be matched at the first character of a line."""
+    return re.compile(rf"[ \t]*+(?:{'|'.join(patterns)})", re.MULTILINE)

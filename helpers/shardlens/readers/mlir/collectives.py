@@ -1,0 +1,196 @@
+"""One collective operation, of StableHLO, MHLO or Shardy, to its groups and its types on one device."""
+
+import re
+from dataclasses import dataclass
+
+from shardlens.model.errors import ShardlensError
+from shardlens.model.mesh import Groups, Mesh
+from shardlens.readers.groups import AxisRef, resolve_groups
+from shardlens.readers.mlir.attributes import (
+    NUMBER,
+    Tensor,
+    attribute,
+    closing,
+    declared_name,
+    dense_rows,
+    integer,
+    items,
+    signature,
+    unquote,
+)
+from shardlens.readers.mlir.module import Module
+from shardlens.readers.mlir.shardy import Sharding, axis_name, axis_refs, groups_over, local, named_mesh
+from shardlens.readers.mlir.syntax import STRING, Op
+from shardlens.readers.mlir.values import Scope, result_sharding
+
+_SHARDY = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "collective_permute")
+_KINDS = {
+    **{
+        name: name.replace("_", "-") for name in (*_SHARDY, "collective_broadcast", "collective_reduce", "send", "recv")
+    },
+    "ragged_all_to_all": "ragged-all-to-all",
+    "cross_replica_sum": "all-reduce",
+}
+_SHARDY_KEYS = ("gathering_axes", "reduction_axes", "reduce_scatter_axes", "params")
+_AXIS_REF = re.compile(
+    rf"axis_ref<\s*name\s*=\s*({STRING})(?:\s*,\s*sub_axis_info\s*=\s*[^(>]{{0,40}}\(({NUMBER})\)({NUMBER}))?"
+)
+_MESH_AXIS = re.compile(rf"name\s*=\s*({STRING})\s*,\s*size\s*=\s*({NUMBER})")
+_MOVE = re.compile(rf"(\{{.*\}})\s*:?\s*({NUMBER})\s*->\s*({NUMBER})", re.DOTALL)
+_PAIRS = "_xla_send_recv_source_target_pairs"
+
+
+@dataclass(frozen=True)
+class Transfer:
+    groups: Groups | None
+    operands: list[Tensor | None]
+    results: list[Tensor | None]
+    mesh: Mesh | None = None
+    axes: tuple[str, ...] | None = None
+    """Where the operation names them."""
+    doubt: str = ""
+    """Why something about it is unknown."""
+
+
+def kind_of(op: Op) -> str | None:
+    """The kind as HLO spells it, or None if `op` moves nothing between devices."""
+    dialect, name = op.name.partition(".")[0], op.kind
+    if name == "custom_call" and declared_name(op.text, "call_target_name") == "ragged_all_to_all":
+        name = "ragged_all_to_all"
+    if name not in _KINDS or dialect not in ("stablehlo", "mhlo", "sdy"):
+        return None
+    return None if attribute(op.text, "is_host_transfer") == "true" else _KINDS[name]
+
+
+def read_transfer(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> Transfer:
+    """`manual` are the axes along which the types around `op` are local already."""
+    if op.name.startswith("sdy."):
+        return _shardy(op, kind, scope, manual)
+    module = scope.module
+    text = module.text(op)
+    operands, results = signature(text)
+    if kind == "send":
+        results = operands
+    elif kind == "recv":
+        operands = results
+    elif kind == "ragged-all-to-all":
+        operands = operands[:1]
+    elif kind in ("collective-broadcast", "collective-reduce"):
+        operands = operands[: len(results)]  # One more names the root.
+    if not (operands and results):
+        raise ShardlensError("its type names no array")
+    if len(operands) == len(results) == 1 and (after := result_sharding(module, op, 0)) and any(after.dims):
+        pieces = after.without(manual).pieces()
+        operands, results = [local(operands[0], pieces)], [local(results[0], pieces)]
+    written, mesh, axes = _written_groups(module, kind, text)
+    if written is None:
+        return Transfer(None, [*operands], [*results], None, axes, "its mesh or its pairs are not in the text")
+    channel = integer(attribute(text, "channel_handle") or "", "handle") or integer(text, "channel_id")
+    global_ids = re.search(r"\buse_global_device_ids\b(?!\s*=\s*false)", re.sub(STRING, "", text))
+    groups = resolve_groups(
+        kind,
+        written,
+        has_channel=bool(channel),
+        global_ids=bool(global_ids),
+        replicas=module.replicas or (1 if module.header and module.partitions else None),
+        partitions=module.partitions or (1 if module.header and module.replicas else None),
+    )
+    doubt = "the text does not say how many devices there are" if groups is None else ""
+    return Transfer(groups, [*operands], [*results], mesh, axes, doubt)
+
+
+def _written_groups(module: Module, kind: str, text: str) -> tuple[Groups | None, Mesh | None, tuple[str, ...] | None]:
+    if kind in ("send", "recv"):
+        value = attribute(text, "source_target_pairs")
+        quoted = re.findall(rf"\{{\s*({NUMBER})\s*,\s*({NUMBER})\s*\}}", attribute(text, _PAIRS) or "")
+        return (value and dense_rows(value)) or tuple((int(a), int(b)) for a, b in quoted) or None, None, None
+    key = "source_target_pairs" if kind == "collective-permute" else "replica_groups"
+    value = attribute(text, key)
+    if value is None:
+        raise ShardlensError(f"it has no {key}")
+    if "replica_group_mesh_axes" not in value:
+        return dense_rows(value), None, None
+    reference = attribute(value, "mesh") or ""
+    inline = _MESH_AXIS.findall(reference)
+    if inline:
+        listed = attribute(reference, "device_ids")
+        ids = tuple(i for row in dense_rows(listed) for i in row) if listed else None
+        mesh: Mesh | None = Mesh(tuple(unquote(n) for n, _ in inline), tuple(int(k) for _, k in inline), ids)
+    else:
+        mesh = named_mesh(reference, module.meshes)
+    listed = attribute(value.replace(reference, "", 1), "axes")
+    axes: list[AxisRef] = [(unquote(n), int(m), int(k)) if m else unquote(n) for n, m, k in _AXIS_REF.findall(value)]
+    if listed is None or not listed.startswith("[") or len(items(listed)) != len(axes):
+        raise ShardlensError("the axes of its groups cannot be read")
+    return mesh and groups_over(mesh, axes), mesh, _names(mesh, axes)
+
+
+def _names(mesh: Mesh | None, axes: list[AxisRef]) -> tuple[str, ...]:
+    names = dict.fromkeys(map(axis_name, axes))
+    if mesh is None:
+        return tuple(names)
+    return tuple(name for name, size in zip(mesh.axes, mesh.sizes, strict=True) if name in names and size > 1)
+
+
+def _shardy_axes(text: str) -> str:
+    """The bracket that lists a Shardy collective's axes."""
+    generic = next(filter(None, (attribute(text, key) for key in _SHARDY_KEYS)), None)
+    listed = generic or text.partition("%")[0]
+    opening = re.search(r"\[\s*[{\]]|\{", listed)
+    if not opening:
+        raise ShardlensError("it lists no axes")
+    stop = closing(listed, opening.start()) + 1
+    return listed[opening.start() : stop] if opening[0] != "{" else f"[{listed[opening.start() :].rstrip('> ')}]"
+
+
+def _shardy(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> Transfer:
+    """Its type is that of the whole array, so the sizes follow from the shardings."""
+    text = scope.module.text(op)
+    types, after = signature(text)[1], result_sharding(scope.module, op, 0)
+    if len(types) != 1 or not op.uses or "out_sharding" not in text:
+        raise ShardlensError("it should have one operand, an out_sharding and one type")
+    parts = [] if kind == "collective-permute" else items(_shardy_axes(text))
+    axes = [axis for part in parts for axis in axis_refs(part)]
+    if after is None:
+        return Transfer(None, [None], [None], None, _names(None, axes) or None, "its mesh is not in the text")
+    after = after.without(manual)
+    result = local(types[0], after.pieces())
+    if kind == "collective-permute":
+        pairs = _permutation(scope.sharding(op.uses[0]), after, manual)
+        return Transfer(pairs, [result], [result], after.mesh, None, "" if pairs else "its operand has no sharding")
+    operand = local(types[0], _pieces_before(kind, parts, after))
+    return Transfer(groups_over(after.mesh, axes), [operand], [result], after.mesh, _names(after.mesh, axes))
+
+
+def _pieces_before(kind: str, parts: list[str], after: Sharding) -> list[int]:
+    """Into how many pieces each dimension of the operand is cut."""
+    pieces = after.pieces()
+    if kind == "all-reduce":
+        return pieces
+    if kind == "all-to-all":
+        moves = [move for move in map(_MOVE.fullmatch, parts) if move and max(map(int, move.group(2, 3))) < len(pieces)]
+        if len(moves) < len(parts):
+            raise ShardlensError('its moves are not written [{"x"}: 0->1], with dimensions of its array')
+        gathered, scattered = [(int(m[2]), m[1]) for m in moves], [(int(m[3]), m[1]) for m in moves]
+    elif len(parts) != len(pieces):
+        raise ShardlensError(f"it lists axes for {len(parts)} dimensions, and its array has {len(pieces)}")
+    else:
+        gathered, scattered = ([*enumerate(parts)], []) if kind == "all-gather" else ([], [*enumerate(parts)])
+    for dim, axes in gathered:
+        pieces[dim] *= after.size(axis_refs(axes))
+    for dim, axes in scattered:
+        pieces[dim], left = divmod(pieces[dim], after.size(axis_refs(axes)))
+        if left:
+            raise ShardlensError(f"its out_sharding does not split dimension {dim} over {axes}")
+    return pieces
+
+
+def _permutation(before: Sharding | None, after: Sharding, manual: tuple[str, ...]) -> Groups | None:
+    """Each copy of a tile goes to the device that holds the same copy of that tile afterwards."""
+    if before is None:
+        return None
+    before = before.without(manual)
+    if before.pieces() != after.pieces() or before.mesh.size != after.mesh.size:
+        raise ShardlensError("its operand and its result are not cut into the same pieces")
+    sources, targets = ([i for copy in groups_over(s.mesh, [*manual, *s.axes]) for i in copy] for s in (before, after))
+    return tuple(sorted(zip(sources, targets, strict=True)))

@@ -1,0 +1,55 @@
+"""From an operation's `loc(...)` to the user's line and JAX's name for the operation."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from shardlens.model.source import Source, is_library
+from shardlens.readers.mlir.attributes import location, unquote
+from shardlens.readers.mlir.syntax import STRING
+
+_PART = re.compile(rf"({STRING})(?::(\d{{1,9}}))?|(#[\w$.\-]++)")
+
+
+@dataclass(frozen=True)
+class Place:
+    source: Source | None = None
+    """The innermost frame outside libraries."""
+    name: str = ""
+    """Such as "jit(step)/transpose(jvp())/psum"."""
+
+
+class Locations:
+    def __init__(self, aliases: Mapping[str, str]) -> None:
+        self._aliases = aliases
+        self._known: dict[str, Place] = {}
+
+    def of(self, op_text: str) -> Place:
+        where = location(op_text)
+        if where is None:
+            return Place()
+        text = op_text[where[0] : where[1]]
+        if text not in self._known:
+            self._known[text] = self._resolve(text)
+        return self._known[text]
+
+    def _resolve(self, text: str) -> Place:
+        names: list[str] = []
+        for string, line in self._strings(text):
+            if not line:
+                names.append(string)
+            elif int(line) and not is_library(string):
+                return Place(Source(string, int(line)), "/".join(names[:2]))
+        return Place(None, "/".join(names[:2]))
+
+    def _strings(self, text: str) -> Iterator[tuple[str, str]]:
+        """Names, and files with their lines, in the order written: a callee comes before its caller."""
+        seen = set()
+        stack = _PART.findall(text)[::-1]
+        while stack:
+            string, line, alias = stack.pop()
+            if string:
+                yield unquote(string), line
+            elif alias not in seen:
+                seen.add(alias)
+                stack += _PART.findall(self._aliases.get(alias, ""))[::-1]

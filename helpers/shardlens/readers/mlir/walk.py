@@ -1,0 +1,236 @@
+"""Follow calls, loops and branches from the entry, and list the collectives in program order."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from shardlens.model.errors import ShardlensError
+from shardlens.model.limits import MAX_NESTING
+from shardlens.model.mesh import Groups, Mesh
+from shardlens.model.program import PAIRWISE, Collective, Loop, Operand
+from shardlens.model.source import Source
+from shardlens.model.traffic import total
+from shardlens.readers.mlir.collectives import Transfer, kind_of, read_transfer
+from shardlens.readers.mlir.module import Module
+from shardlens.readers.mlir.syntax import Op, Region, descend
+from shardlens.readers.mlir.values import (
+    Scope,
+    bracketed,
+    function_shardings,
+    listed_sharding,
+    loop_scopes,
+    manual_axes,
+    trip_count,
+)
+
+MAX_COLLECTIVES = 1 << 17
+"""Each call site lists its callee's collectives again, so a short text can stand for very many."""
+
+_RUN_ONCE = ("manual_computation", "named_computation", "async_start", "fusion")
+_ENTRY_NAMES = ("jit(", "pjit(", "pmap(")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the operations around a collective tell about it."""
+
+    count: int | None = 1
+    loops: tuple[Loop, ...] = ()
+    branch: str | None = None
+    manual: tuple[str, ...] = ()
+    mesh: Mesh | None = None
+    source: Source | None = None
+    backward: bool | None = None
+
+    def times(self, factor: int | None) -> "Context":
+        return dataclasses.replace(self, count=None if factor is None or self.count is None else self.count * factor)
+
+
+class Walk:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.collectives: list[Collective] = []
+        self.doubts: dict[str, None] = {}
+        """Reasons why the list may be short."""
+        self.notes: dict[str, None] = {}
+        self._held: dict[Op, int] = {}
+        self._open: set[Op] = set()
+        self._loops = 0
+        self._axes: dict[tuple[Mesh, Groups, bool], tuple[str, ...] | None] = {}
+
+    def entries(self) -> list[Op]:
+        """`@main`, or else every function that no other calls."""
+        functions = self.module.functions
+        if "main" in functions:
+            return [functions["main"]]
+        every = descend([*self.module.loose, *functions.values()])
+        called = {name for op in every for name in self.module.callees(op)}
+        return [op for name, op in functions.items() if name not in called] or [*functions.values()][:1]
+
+    def run(self, entries: list[Op]) -> None:
+        if sum(self._count(op, 0) for op in (*self.module.loose, *entries)) > MAX_COLLECTIVES:
+            raise ShardlensError(
+                f"With its calls written out, this module has more than {MAX_COLLECTIVES:,} collectives, which is the "
+                "limit. Put repeated layers in a loop, such as jax.lax.scan."
+            )
+        self._visit(Scope(self.module, Region([], self.module.loose)), Context())
+        for entry in entries:
+            for region in entry.regions:
+                self._visit(
+                    Scope(self.module, region, argument_sharding=function_shardings(self.module, entry)), Context()
+                )
+
+    def _count(self, op: Op, depth: int) -> int:
+        """How many collectives `op` holds, calls written out."""
+        if op in self._held:
+            return self._held[op]
+        with self.module.reading(op):
+            inner = [child for region in op.regions for child in region.ops] + self._called(op)
+            if op in self._open:
+                raise ShardlensError("it calls itself")
+            if depth > MAX_NESTING:
+                raise ShardlensError(
+                    f"its calls and regions are nested more than {MAX_NESTING} deep, which is the limit"
+                )
+            self._open.add(op)
+            held = bool(kind_of(op)) + sum(self._count(child, depth + 1) for child in inner if _may_hold(child))
+            self._open.discard(op)
+        self._held[op] = min(held, MAX_COLLECTIVES + 1)
+        return self._held[op]
+
+    def _called(self, op: Op) -> list[Op]:
+        found = []
+        for name in self.module.callees(op):
+            function = self.module.functions.get(name)
+            if function and function.regions:
+                found.append(function)
+            else:
+                line = self.module.line(op)
+                self.doubts[
+                    f"Line {line} calls @{name[:60]}, whose body is not in the text and may hold collectives."
+                ] = None
+        return found
+
+    def _visit(self, scope: Scope, context: Context, depth: int = 0) -> None:
+        for op in scope.region.ops:
+            if not self._held.get(op):
+                continue
+            with self.module.reading(op):
+                if depth > MAX_NESTING:
+                    raise ShardlensError(f"it is nested more than {MAX_NESTING} deep, which is the limit")
+                here = self._located(op, context)
+                if kind := kind_of(op):
+                    self._add(op, kind, scope, here)
+                for inner, inside in self._entered(op, scope, here):
+                    self._visit(inner, inside, depth + 1)
+
+    def _located(self, op: Op, context: Context) -> Context:
+        if self.module.is_cut(op):
+            return context
+        place = self.module.locations.of(op.text)
+        backward = context.backward
+        if "transpose(jvp" in place.name:
+            backward = True
+        elif backward is None and place.name.startswith(_ENTRY_NAMES):
+            backward = False
+        return dataclasses.replace(context, source=place.source or context.source, backward=backward)
+
+    def _entered(self, op: Op, scope: Scope, context: Context) -> list[tuple[Scope, Context]]:
+        module, line = self.module, self.module.line(op)
+        if op.kind == "while" and len(op.regions) == 2:
+            trips = trip_count(op, scope)
+            self._loops += 1
+            looped = dataclasses.replace(context, loops=(*context.loops, Loop(f"while.{self._loops}", trips)))
+            condition, body = loop_scopes(op, scope)
+            return [(condition, looped.times(None if trips is None else trips + 1)), (body, looped.times(trips))]
+        if op.kind in ("case", "if"):
+            names = [f"branch {i}" for i in range(len(op.regions))]
+            names = ["the true branch", "the false branch"] if op.kind == "if" else names
+            return [
+                (
+                    Scope(module, region, scope),
+                    dataclasses.replace(context, branch=f"{name} of the {op.kind} on text line {line}"),
+                )
+                for name, region in zip(names, op.regions, strict=False)
+            ]
+        if op.kind in _RUN_ONCE and op.regions:
+            return [self._computation(op, scope, context)]
+        # A combiner, a comparator or a custom call's helper runs as often as the operation sees fit.
+        often = context.times(None)
+        called = [
+            (
+                Scope(module, function.regions[0], None, scope.passed(op), function_shardings(module, function)),
+                often if op.kind == "custom_call" else context,
+            )
+            for function in self._called(op)
+        ]
+        return [(Scope(module, region, scope), often) for region in op.regions] + called
+
+    def _computation(self, op: Op, scope: Scope, context: Context) -> tuple[Scope, Context]:
+        module = self.module
+        text = module.text(op)
+        ins = bracketed(text, "in_shardings")
+        inner = Scope(module, op.regions[0], scope, scope.passed(op), lambda index: listed_sharding(module, ins, index))
+        any_sharding = listed_sharding(module, ins + bracketed(text, "out_shardings"), 0)
+        mesh = any_sharding.mesh if any_sharding else context.mesh
+        return inner, dataclasses.replace(context, manual=context.manual + manual_axes(text), mesh=mesh)
+
+    def _add(self, op: Op, kind: str, scope: Scope, context: Context) -> None:
+        line = self.module.line(op)
+        try:
+            if op in self.module.tree.unclosed:
+                raise ShardlensError("the text ends inside it")
+            transfer = read_transfer(op, kind, scope, context.manual)
+        except ShardlensError:
+            if not self.module.is_cut(op):
+                raise
+            self.doubts[f"The {kind} on line {line} is cut off, and is left out."] = None
+            return
+        if transfer.doubt:
+            self.notes[f"The groups of the {kind} on text line {line} are unknown: {transfer.doubt}."] = None
+        self._note_bounds(op, kind, context)
+        mesh = transfer.mesh or context.mesh or next((m for m in self.module.meshes.values() if m.axes), None)
+        operands = tuple(
+            Operand(str(t or "unknown"), t and t.bytes, context.source, context.backward) for t in transfer.operands
+        )
+        self.collectives.append(
+            Collective(
+                kind,
+                transfer.groups,
+                total(operand.bytes for operand in operands),
+                total(t and t.bytes for t in transfer.results),
+                count=context.count,
+                axes=self._axes_of(kind, transfer, mesh),
+                source=context.source,
+                backward=context.backward,
+                operands=operands,
+                result_types=tuple(str(t or "unknown") for t in transfer.results),
+                loops=context.loops,
+                branch=context.branch,
+                name=next((name for name, _ in op.result_names()), op.name).removeprefix("%"),
+                text_line=line,
+                mesh=mesh if mesh and mesh.device_ids is None else None,
+            )
+        )
+
+    def _note_bounds(self, op: Op, kind: str, context: Context) -> None:
+        if kind == "ragged-all-to-all":
+            self.notes["A ragged all-to-all's sizes are only known at run time; its bytes are upper bounds."] = None
+        if context.mesh and not op.name.startswith("sdy.") and "sdy.sharding" not in op.text:
+            sizes = zip(context.mesh.axes, context.mesh.sizes, strict=True)
+            if free := [axis for axis, size in sizes if size > 1 and axis not in context.manual]:
+                note = f"Where {', '.join(free)} is not manual, sizes are upper bounds: the compiler may split them further."
+                self.notes[note] = None
+
+    def _axes_of(self, kind: str, transfer: Transfer, mesh: Mesh | None) -> tuple[str, ...] | None:
+        if transfer.axes is not None or mesh is None or transfer.groups is None:
+            return transfer.axes
+        key = (mesh, transfer.groups, kind in PAIRWISE)
+        if key not in self._axes:
+            places = {device: position for position, device in enumerate(mesh.device_ids or range(mesh.size))}
+            groups = tuple(tuple(places.get(device, -1) for device in group) for group in transfer.groups)
+            self._axes[key] = mesh.axes_of(groups, pairs=key[2])
+        return self._axes[key]
+
+
+def _may_hold(op: Op) -> bool:
+    return bool(op.regions) or op.kind in ("call", "custom_call", "composite", "async_start") or bool(kind_of(op))
