@@ -45,16 +45,16 @@ class _Ring:
         self.hop(caption, lambda d: [((d - behind) % self.size,) * 2], keeps=keeps, adds=adds)
 
 
-def _gather(ring: _Ring, what: str) -> None:
+def _gather(ring: _Ring, what: str, each: str = "Each") -> None:
     for hop in range(ring.size - 1):
         sent = f"its own {what}" if hop == 0 else f"the {what} that it has just received"
-        ring.pass_on(f"Each device passes on a copy of {sent}.", behind=hop, keeps=True)
+        ring.pass_on(f"{each} device passes on a copy of {sent}.", behind=hop, keeps=True)
 
 
-def _scatter_sums(ring: _Ring) -> None:
+def _scatter_sums(ring: _Ring, each: str = "Each") -> None:
     for hop in range(ring.size - 1):
         sent = "one piece" if hop == 0 else "the sum that it has just made"
-        ring.pass_on(f"Each device sends {sent}; the next adds it to its own piece.", behind=hop + 1, adds=True)
+        ring.pass_on(f"{each} device sends {sent}; the next adds it to its own piece.", behind=hop + 1, adds=True)
 
 
 def _exchange(ring: _Ring) -> None:
@@ -66,17 +66,17 @@ def _exchange(ring: _Ring) -> None:
             passing = [(device + ahead) % n for ahead in range(2, n - hop)]
             return [((device + 1) % n, (device - hop) % n), *((slot, slot) for slot in passing)]
 
-        last = hop == n - 2
-        ring.hop("The last piece arrives." if last else "One piece arrives; the others are only passing through.", routes)
+        passing = "One piece arrives at each device, and takes its sender's row. The others are passing through."
+        ring.hop("The last piece arrives at each device." if hop == n - 2 else passing, routes)
 
 
 def example_inputs(kind: str, devices: int) -> list[list[int]]:
     """Each device's input, in numbers that are easy to follow and to add up."""
     if kind == "all-gather":
-        return [[device + 1] for device in range(devices)]
+        return [[10 * (device + 1)] for device in range(devices)]
     if kind in ("reduce-scatter", "all-reduce"):
-        return [[device + slot + 1 for slot in range(devices)] for device in range(devices)]
-    return [[devices * device + slot for slot in range(devices)] for device in range(devices)]
+        return [[(device + 1) * (slot + 1) for slot in range(devices)] for device in range(devices)]
+    return [[10 * device + slot for slot in range(devices)] for device in range(devices)]
 
 
 def simulate(kind: str, inputs: Sequence[Sequence[int]]) -> RingRun:
@@ -96,14 +96,14 @@ def simulate(kind: str, inputs: Sequence[Sequence[int]]) -> RingRun:
         ring.record("Each device holds one piece, and wants them all.")
         _gather(ring, "piece")
     elif kind == "reduce-scatter":
-        ring.record("Each device holds a whole array. Device d wants the sum of everyone's piece d.")
+        ring.record("Each device holds a whole array. Device d wants the sum of everyone's row d.")
         _scatter_sums(ring)
     elif kind == "all-reduce":
         ring.record("Each device holds a whole array, and wants the sum: a reduce-scatter, then an all-gather.")
-        _scatter_sums(ring)
-        _gather(ring, "finished sum")
+        _scatter_sums(ring, "Reduce-scatter: each")
+        _gather(ring, "finished sum", "All-gather: each")
     elif kind == "all-to-all":
-        ring.record("Each device holds a piece for every device. Device d wants everyone's piece d.")
+        ring.record("Each device holds a piece for every device: its row d is for device d.")
         _exchange(ring)
     else:
         ring.record("Each device holds an array, and wants that of the device before it.")

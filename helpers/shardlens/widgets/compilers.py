@@ -1,0 +1,40 @@
+"""The four devices and the compilers that the reshard and matmul explorers share."""
+
+from collections.abc import Mapping
+
+import ipywidgets
+import jax
+from jax.sharding import AxisType
+
+from shardlens.api.startup import require_devices
+from shardlens.model.chips import Slice
+from shardlens.model.errors import ShardlensError
+from shardlens.runtime.devices import has_libtpu
+from shardlens.widgets.controls import dropdown
+
+DEVICES = 4
+
+
+def mesh_of_four(sizes: Mapping[str, int], axis_type: AxisType) -> jax.sharding.Mesh:
+    require_devices(DEVICES)
+    types = (axis_type,) * len(sizes)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices()[:DEVICES])
+
+
+def compiler_control(target: str | None) -> ipywidgets.Dropdown:
+    """Its value is a `target=` for `sl.inspect`, or "" for the attached devices."""
+    chosen = ""
+    if target is not None:
+        slice_ = Slice.parse(target, DEVICES)
+        slice_.check_fits(DEVICES)
+        chosen = str(slice_)
+    options = {f"XLA for {jax.default_backend().upper()}": ""}
+    return dropdown("compiler", options | {f"libtpu for {name}": name for name in ("v5e:2x2", chosen) if name}, chosen)
+
+
+def require_compiler(target: str) -> None:
+    if target and not has_libtpu():
+        raise ShardlensError(
+            f'The TPU compiler is not installed. `pip install "jax[tpu]=={jax.__version__}"` brings it (Linux x86-64 '
+            "only; no chip is needed); then restart the kernel. Until then, choose the other compiler."
+        )

@@ -1,0 +1,79 @@
+"""See where a layer's communication overtakes its compute."""
+
+import math
+
+from shardlens.analysis.layer import estimate_layer, sweep
+from shardlens.model.chips import CHIPS, Slice
+from shardlens.model.errors import ShardlensError
+from shardlens.model.layer import EXPANSION, STRATEGIES, Layer
+from shardlens.model.units import plural
+from shardlens.views.crossover import STRATEGY_NAMES, crossover_text, draw_crossover
+from shardlens.widgets.controls import buttons, offer, one_of, slider, whole_number
+from shardlens.widgets.explorer import Explorer, Scene, refusal
+
+_SHAPES = {
+    2: [(2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)],
+    3: [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4), (4, 4, 4), (4, 4, 8), (4, 8, 8), (8, 8, 8), (8, 8, 16)],
+}
+_BATCHES = [2**power for power in range(8, 25)]
+_WIDTHS = [2**power for power in range(7, 16)]
+
+
+def _scene(strategy: str, chip: str, mesh: tuple[int, ...], batch: int, width: int) -> Scene:
+    layer = Layer(Slice(CHIPS[chip], mesh), strategy, batch, width)
+    split = [("batch", batch, "dp", layer.dp), ("hidden dimension", EXPANSION * width, "tp", layer.tp)]
+    if strategy.startswith("fsdp"):
+        split.append(("width", width, "dp", layer.dp))
+    for what, size, axis, chips in split:
+        if size % chips:
+            return refusal(
+                f"A {what} of {size:,} cannot be split over {plural(chips, 'chip')}.",
+                f"This strategy splits the {what} over the axis {axis}, and every chip must get an equal, whole share. "
+                f"Make the {what} a multiple of {chips:,}, or take a smaller mesh or another strategy.",
+            )
+    sweeps = [
+        sweep(layer, "batch", min(batch, _BATCHES[0]), max(batch, _BATCHES[-1])),
+        sweep(layer, "width", min(width, _WIDTHS[0]), max(width, _WIDTHS[-1])),
+    ]
+    estimate = estimate_layer(layer)
+    return Scene(draw_crossover(estimate, sweeps), crossover_text(estimate, sweeps))
+
+
+def cost(target: str = "v5e:4x4", *, strategy: str = "data", batch: int = 4096, width: int = 8192) -> Explorer:
+    """Estimate one layer's training step on a TPU slice, and show where communication overtakes compute.
+
+    The layer is `x[batch, width] @ up[width, 4 * width] @ down[4 * width, width]` in bfloat16, and `batch` counts
+    tokens over all chips. `strategy` is "data", "fsdp", "tensor" or "fsdp+tensor". No devices are needed.
+    """
+    first = Slice.parse(target, devices=16)
+    if first.size == 1:
+        raise ShardlensError(f'The slice {first} has one chip, and so no communication. Try "v5e:4x4".')
+    strategy = one_of("strategy", strategy, STRATEGIES)
+    batch, width = whole_number("batch", batch, 1, 2**30), whole_number("width", width, 1, 2**20)
+
+    def shapes_of(chip: str) -> dict[str, tuple[int, ...]]:
+        shapes = {*_SHAPES[CHIPS[chip].dimensions], *([first.shape] if chip == first.chip.name else [])}
+        return {"×".join(map(str, shape)): shape for shape in sorted(shapes, key=lambda s: (math.prod(s), s))}
+
+    controls = {
+        "strategy": buttons({label: name for name, label in STRATEGY_NAMES.items()}, strategy),
+        "chip": slider("chip", {name: name for name in CHIPS}, first.chip.name),
+        "mesh": slider("mesh", shapes_of(first.chip.name), first.shape),
+        "batch": slider("batch", {f"{n:,}": n for n in sorted({*_BATCHES, batch})}, batch),
+        "width": slider("width", {f"{n:,}": n for n in sorted({*_WIDTHS, width})}, width),
+    }
+
+    def adjust(changed: str) -> None:
+        if changed == "chip":  # Keep the number of chips, as nearly as the new kind allows.
+            shapes, chips = shapes_of(controls["chip"].value), math.prod(controls["mesh"].value)
+            nearest = min(shapes.values(), key=lambda shape: abs(math.prod(shape) - chips))
+            offer(
+                controls["mesh"],
+                shapes,
+                controls["mesh"].value if controls["mesh"].value in shapes.values() else nearest,
+            )
+
+    rows = [[controls[name] for name in names] for names in (["strategy"], ["chip", "mesh"], ["batch", "width"])]
+    return Explorer(
+        _scene, controls, rows, invitation="change the strategy, chip, mesh, batch and width", adjust=adjust
+    )

@@ -1,0 +1,91 @@
+"""Shard the operands and the result of a matrix product, and see what the compiler does for it."""
+
+from functools import partial
+from itertools import product
+
+import jax
+from jax.sharding import AxisType, NamedSharding
+
+from shardlens.api.inspection import inspect
+from shardlens.model.errors import ShardlensError
+from shardlens.runtime.shards import layout_of
+from shardlens.views.exchange import draw_matmul, traffic_text
+from shardlens.widgets.compilers import compiler_control, mesh_of_four, require_compiler
+from shardlens.widgets.controls import dropdown
+from shardlens.widgets.explorer import Explorer, Scene
+from shardlens.widgets.specs import Spec, entries_over, read_spec, spec_code, to_jax
+
+_AXES = {"dp": 2, "tp": 2}
+SPECS: list[Spec] = sorted(
+    ((rows, columns) for rows, columns in product(entries_over(tuple(_AXES)), repeat=2) if not {*rows} & {*columns}),
+    key=lambda spec: (len(spec[0] + spec[1]), not spec[0]),
+)
+_FREE: Spec = ()
+"""Stands for a result that is left to the compiler."""
+_SIZES = [(128, 256, 512), (1024, 256, 64), (64, 256, 1024), (64, 4096, 64)]
+
+
+def _code(x: Spec, w: Spec, out: Spec) -> str:
+    pinned = f", out_shardings={spec_code(out)}" if out else ""
+    return (
+        'with jax.set_mesh(jax.make_mesh((2, 2), ("dp", "tp"), (AxisType.Auto,) * 2, devices=jax.devices()[:4])):\n'
+        f"    x, w = jax.device_put(x, {spec_code(x)}), jax.device_put(w, {spec_code(w)})\n"
+        f"    y = jax.jit(lambda x, w: x @ w{pinned})(x, w)"
+    )
+
+
+def _scene(mesh: jax.sharding.Mesh, x: Spec, w: Spec, out: Spec, sizes: tuple[int, int, int], target: str) -> Scene:
+    require_compiler(target)
+    rows, inner, columns = sizes
+    arrays = {
+        "x": jax.ShapeDtypeStruct((rows, inner), "float32", sharding=NamedSharding(mesh, to_jax(x))),
+        "w": jax.ShapeDtypeStruct((inner, columns), "float32", sharding=NamedSharding(mesh, to_jax(w))),
+    }
+    operands = list(arrays.values())
+
+    def multiply(x: jax.Array, w: jax.Array) -> jax.Array:
+        return x @ w
+
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(multiply, out_shardings=to_jax(out) if out else None).lower(*operands).compile()
+        arrays["y"] = jax.ShapeDtypeStruct((rows, columns), "float32", sharding=compiled.output_shardings)
+        if target:  # Pinned, so that the result that is drawn is the one that was compiled.
+            report = inspect(jax.jit(multiply, out_shardings=compiled.output_shardings), *operands, target=target)
+        else:
+            report = inspect(compiled)
+    layouts = {name: layout_of(array) for name, array in arrays.items()}
+    result = layouts["y"].type if out else "a sharding of the compiler's choice"
+    return Scene(
+        draw_matmul(layouts, report.program, report.compiler),
+        f"{layouts['x'].type} @ {layouts['w'].type} to {result}, on mesh {layouts['x'].mesh}",
+        _code(x, w, out),
+        outcome=f"The result is {layouts['y'].type}. {traffic_text(report.program, report.compiler)}",
+    )
+
+
+def _read(name: str, spec: object) -> Spec:
+    found = read_spec(name, spec, tuple(_AXES), 2)
+    if found not in SPECS:
+        raise ShardlensError(f"{name}={spec_code(found)} names an axis twice, which JAX refuses. Drop one of them.")
+    return found
+
+
+def matmul(
+    x: jax.P | None = None, w: jax.P | None = None, out: jax.P | None = None, *, target: str | None = None
+) -> Explorer:
+    """Choose the specs of `x`, `w` and `x @ w` on a mesh dp=2, tp=2; see the compiled collectives and their bytes.
+
+    By default `x` is `P("dp", "tp")`, `w` is `P("tp", None)`, and the compiler chooses `out`. `target` is a four-chip
+    TPU slice such as "v5e:2x2", to compile for in place of the attached devices.
+    """
+    specs = {spec_code(spec): spec for spec in SPECS}
+    controls = {
+        "x": dropdown("x", specs, _read("x", jax.P("dp", "tp") if x is None else x)),
+        "w": dropdown("w", specs, _read("w", jax.P("tp") if w is None else w)),
+        "out": dropdown("y", {"compiler's choice": _FREE} | specs, _FREE if out is None else _read("out", out)),
+        "sizes": dropdown("sizes", {f"({m}, {k}) @ ({k}, {n})": (m, k, n) for m, k, n in _SIZES}, _SIZES[0]),
+    }
+    mesh = mesh_of_four(_AXES, AxisType.Auto)
+    controls["target"] = compiler_control(target)
+    rows = [[controls[name] for name in names] for names in (["x", "w", "out"], ["sizes", "target"])]
+    return Explorer(partial(_scene, mesh), controls, rows, invitation="try other shardings", busy="Compiling…")

@@ -1,0 +1,67 @@
+"""Reshard an array between any two states, and see what the compiler does for it."""
+
+from functools import partial
+
+import jax
+import numpy as np
+from jax.sharding import AxisType
+
+from shardlens.api.inspection import inspect
+from shardlens.runtime.shards import layout_of
+from shardlens.views.exchange import draw_reshard, traffic_text
+from shardlens.widgets.compilers import DEVICES, compiler_control, mesh_of_four, require_compiler
+from shardlens.widgets.controls import buttons, dropdown, one_of
+from shardlens.widgets.explorer import Explorer, Scene
+
+STATES = {
+    "replicated": (jax.P(), "P()"),
+    "sharded": (jax.P("x", None), 'P("x", None)'),
+    "sharded-columns": (jax.P(None, "x"), 'P(None, "x")'),
+    "reduced": (jax.P(reduced={"x"}), 'P(reduced={"x"})'),
+    "unreduced": (jax.P(unreduced={"x"}), 'P(unreduced={"x"})'),
+}
+_SIDES = {"4 × 4": 4, "1024 × 1024": 1024}
+
+
+def _example(state: str, side: int) -> jax.Array:
+    """The array 10, 20, 30, ... in every state. Unreduced, the devices hold one, two, three and four tenths of it."""
+    tenth, spec = np.arange(1, side * side + 1, dtype=np.float32).reshape(side, side), STATES[state][0]
+    if state != "unreduced":
+        return jax.reshard(jax.device_put(10 * tenth, jax.P()), spec)
+    terms = jax.device_put(np.concatenate([tenth * share for share in range(1, DEVICES + 1)]), jax.P("x"))
+    return jax.jit(jax.shard_map(lambda term: jax.lax.pcast(term, "x", to="unreduced"), out_specs=spec))(terms)
+
+
+def _scene(mesh: jax.sharding.Mesh, source: str, to: str, side: int, target: str) -> Scene:
+    require_compiler(target)
+    spec, spelt = STATES[to]
+    with jax.set_mesh(mesh):
+        before = _example(source, side)
+        move = jax.jit(lambda x: jax.reshard(x, spec))
+        report = inspect(move, before, target=target or None)
+        layouts = layout_of(before), layout_of(move(before))
+    return Scene(
+        draw_reshard(*layouts, report.program, report.compiler),
+        f"Reshard from {source} to {to}: {layouts[0].type} on mesh x={DEVICES}",
+        f"after = jax.reshard(before, {spelt})",
+        outcome=traffic_text(report.program, report.compiler),
+    )
+
+
+def reshard(source: str = "sharded", to: str = "replicated", *, target: str | None = None) -> Explorer:
+    """Reshard a real array on four devices; see it before and after, and the collective that the compiler chose.
+
+    `source` and `to` are "replicated", "sharded" (by rows), "sharded-columns", "reduced" or "unreduced". `target` is
+    a four-chip TPU slice such as "v5e:2x2", to compile for in place of the attached devices.
+    """
+    source, to = one_of("source", source, STATES), one_of("to", to, STATES)
+    mesh = mesh_of_four({"x": DEVICES}, AxisType.Explicit)
+    states = {name.replace("-", " by "): name for name in STATES}
+    controls = {
+        "source": buttons(states, source, "from"),
+        "to": buttons(states, to, "to"),
+        "side": dropdown("size", _SIDES, 4),
+        "target": compiler_control(target),
+    }
+    rows = [[controls[name] for name in names] for names in (["source"], ["to"], ["side", "target"])]
+    return Explorer(partial(_scene, mesh), controls, rows, invitation="try any pair of states", busy="Compiling…")
