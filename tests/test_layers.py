@@ -21,8 +21,8 @@ MAY_IMPORT = {
     "api": BELOW_API | {"jax"},
     "cli": BELOW_API | {"api"},
     "__main__": {"cli"},
-    "widgets": {"api", "views", "model", "analysis", "jax"},
-    "course": {"api", "views", "model", "jax"},
+    "widgets": BELOW_API | {"api", "jax"},
+    "course": BELOW_API | {"api", "jax"},
     "__init__": {"model", "api", "widgets", "course"},
 }
 

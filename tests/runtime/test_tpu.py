@@ -38,7 +38,8 @@ def test_every_chip(target, gigabytes):
     report = sl.inspect(gather, shape(P("dp"), "bfloat16"), target=target)
     assert traffic(report) == [("all-gather", ("dp",), 2 << 20)]
     assert report.compiler == f"libtpu for {target}"
-    assert (report.memory.capacity, report.memory.fits) == (gigabytes * 10**9, True)
+    assert report.memory.capacity == pytest.approx(gigabytes * 10**9, rel=0.08)
+    assert report.memory.fits
     assert report.cost().communication > 0
 
 
@@ -65,9 +66,8 @@ def test_pmap_and_lowered_are_retargeted():
 
 @pytest.mark.tpu
 def test_a_program_too_large_for_the_chip_is_said_not_to_fit():
-    memory = sl.inspect(gather, shape(P("dp"), rows=1 << 23), target=SLICE).memory
-    assert memory.fits is False
-    assert "Does not fit" in str(memory)
+    with pytest.raises(sl.ShardlensError, match=r"(?s)On v5e:2x4 the program does not fit.*exceeds available HBM"):
+        sl.inspect(gather, shape(P("dp"), rows=1 << 23), target=SLICE)
 
 
 @pytest.mark.tpu
@@ -102,14 +102,13 @@ def test_a_recording_replays_its_own_program_and_no_other(monkeypatch, tmp_path)
             sl.inspect(gather, argument, target=target)
 
 
-def test_a_changed_constant_finds_no_recording(monkeypatch, tmp_path):
+def test_a_changed_constant_finds_no_recording(monkeypatch):
     identities = []
     monkeypatch.setattr(tpu, "has_libtpu", lambda: False)
     monkeypatch.setattr(recordings, "load", lambda target, identity: identities.append(identity))
-    for last in (1, 1, 2):
-        table = np.append(np.arange(1023, dtype="f"), np.float32(last))
+    for factor in (3.0, 3.0, 3.000001):
         with pytest.raises(sl.ShardlensError, match=r"needs libtpu.*pip install"):
-            sl.inspect(lambda x: x * table, shape(P("dp")), target=SLICE)  # noqa: B023
+            sl.inspect(lambda x: x * factor, shape(P("dp")), target=SLICE)  # noqa: B023
     assert identities[0] == identities[1] != identities[2]
 
 

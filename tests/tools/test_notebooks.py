@@ -40,7 +40,9 @@ def test_two_runs_store_the_same():
     def run(number, chunks):
         view = {"application/vnd.jupyter.widget-view+json": {"model_id": str(number)}, "text/plain": "explorer"}
         outputs = [new_output("stream", text=chunk) for chunk in chunks] + [new_output("display_data", data=view)]
-        notebook = new_notebook(cells=[new_code_cell("f()", outputs=outputs, metadata={"execution": {"at": str(number)}})])
+        notebook = new_notebook(
+            cells=[new_code_cell("f()", outputs=outputs, metadata={"execution": {"at": str(number)}})]
+        )
         normalise(notebook)
         return nbformat.writes(notebook)
 

@@ -10,11 +10,14 @@ import jax
 from shardlens.model.errors import ShardlensError
 from shardlens.runtime import compat, tpu
 from shardlens.runtime.build import Build, capacity_of, local_compiler, memory_of, middle_stages
+from shardlens.runtime.devices import prepare_libtpu
 from shardlens.runtime.lowering import Call, describe_meshes, jax_stage, run
 
 
 def compile_function(fn: Any, args: tuple, kwargs: dict[str, Any], target: str | None) -> Build:
     compat.require_supported_jax()
+    if not compat.jax_has_started():
+        prepare_libtpu()
     if compiled := jax_stage(fn, jax.stages.Compiled):
         if target is not None:
             raise ShardlensError(

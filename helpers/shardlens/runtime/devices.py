@@ -34,10 +34,12 @@ def has_libtpu() -> bool:
 
 
 def prepare_libtpu() -> None:
-    """Must run before libtpu loads."""
+    """With libtpu but no chip, keep it a compiler only. Must run before JAX starts, which would load it."""
     if has_libtpu() and not compat.tpu_is_attached():
         for name, value in _WITHOUT_A_CHIP.items():
             os.environ.setdefault(name, value)
+        if not (compat.jax_has_started() or jax.config.values["jax_platforms"] or compat.gpu_may_be_attached()):
+            jax.config.update("jax_platforms", "cpu")
 
 
 def _named(count: int, backend: str) -> str:
@@ -75,8 +77,6 @@ def _start_backends(wanted: int) -> str:
     platforms = jax.config.values["jax_platforms"]
     if platforms and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")
-    elif not platforms and has_libtpu() and not (compat.tpu_is_attached() or compat.gpu_may_be_attached()):
-        jax.config.update("jax_platforms", "cpu")
     try:
         compat.devices_by_backend()
     except RuntimeError as error:  # Most often another kernel holds the chips.

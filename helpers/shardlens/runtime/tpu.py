@@ -18,6 +18,10 @@ _INSTALL = (
     'Install the tpu extra, `pip install ".[tpu]"` in the workbook or `pip install "jax[tpu]=={version}"` anywhere '
     "(Linux x86-64 only; no chip is needed), and restart Python or the kernel"
 )
+_TOO_LARGE = (
+    "does not fit in memory. Shard it further or take a larger slice; without target=, the report shows what is "
+    "gathered and how much memory each device needs"
+)
 
 
 def compile_for(
@@ -66,13 +70,14 @@ def compile_for(
             with progress(f"Compiling for {slice_}"):
                 return module.compile(chips, replicas, options)
         except jax.errors.JaxRuntimeError as error:
-            full = "RESOURCE_EXHAUSTED" in str(error)
-            cause = "does not fit in memory: shard it further, or take a larger slice" if full else "does not compile"
+            cause = _TOO_LARGE if "RESOURCE_EXHAUSTED" in str(error) else "does not compile"
             raise ShardlensError(f"On {slice_} the program {cause}. The compiler says:\n{error!s:.2000}") from error
 
     executable = compile_({})
     hlo = compat.executable_text(executable)
-    memory = memory_of(executable.get_compiled_memory_stats(), slice_.chip.memory)
+    # What the compiler allows itself, which is near the published size but not equal to it.
+    capacity = getattr(chips[0], "device_memory_bytes_limit", slice_.chip.memory)
+    memory = memory_of(executable.get_compiled_memory_stats(), capacity)
     versions = f"JAX {jax.__version__} and libtpu {_libtpu_version()}"
     recordings.keep_if_asked(str(slice_), identity, hlo, memory, versions)
     return Build(None, "tpu", compiler, versions, hlo, meshes, lambda: memory, cannot_run, middle_stages(compile_))

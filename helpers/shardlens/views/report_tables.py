@@ -124,7 +124,7 @@ def memory_blocks(memory: Memory) -> list[Block]:
     blocks: list[Block] = [Table(["memory", "per device"], [*rows, Row(["total", format_bytes(memory.total)])])]
     if memory.capacity:
         share = memory.total / memory.capacity
-        text = f"{'under 1%' if share < 0.01 else f'{share:.0%}'} of the chip's {memory.capacity / 1e9:.0f} GB."
+        text = f"{'under 1%' if share < 0.01 else f'{share:.0%}'} of the chip's {format_bytes(memory.capacity)}."
         blocks.append(Paragraph(text, "Fits:" if memory.fits else "Does not fit:", flagged=not memory.fits))
     return blocks
 
