@@ -39,14 +39,19 @@ def lighten(colour: str, amount: float) -> str:
     return "#" + "".join(f"{round(part + (255 - part) * amount):02x}" for part in channels(colour))
 
 
+def _pair(device_id: int) -> tuple[str, float]:
+    # Each eight start one colour further on, so that the columns of a wide mesh are not of one colour each.
+    return _DEVICES[sum(map(int, f"{abs(device_id):o}")) % len(_DEVICES)]
+
+
 def device_colour(device_id: int) -> str:
     """The strong colour, for a device's badge, outline and arrows. Colours repeat after eight devices."""
-    return _DEVICES[device_id % len(_DEVICES)][0]
+    return _pair(device_id)[0]
 
 
 def device_tint(device_id: int) -> str:
     """The pale colour, for a device's data. `INK` is legible on it."""
-    return lighten(*_DEVICES[device_id % len(_DEVICES)])
+    return lighten(*_pair(device_id))
 
 
 def contrast(first: str, second: str) -> float:
