@@ -6,10 +6,10 @@ import re
 import jupytext
 import pytest
 from nbformat.v4 import new_notebook
-from tools.lessons import SCRIPTS, execute, lesson_names
 
 import shardlens as sl
 from shardlens.course.catalogue import lesson_modules
+from tools.lessons import SCRIPTS, execute, lesson_names
 
 
 def tags(cell):

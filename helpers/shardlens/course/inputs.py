@@ -9,8 +9,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shardlens.course.layouts import without_sums
-
 _STEPS = 1024
 """To a unit, in a draw of fractions: too fine for float16, and coarse enough for float32 to add exactly."""
 
@@ -56,15 +54,11 @@ def draw_arguments(inputs: Any, mesh: Mesh | None, seed: int) -> tuple[Any, Any]
 
 def _as_partial_sums(total: np.ndarray, sharding: NamedSharding, rng: np.random.Generator) -> jax.Array:
     """An unreduced array whose random terms add up to `total`."""
-    mesh = sharding.mesh
-    dims = [dim for dim, axis in enumerate(mesh.axis_names) if axis in sharding.spec.unreduced]
-    sizes = [mesh.devices.shape[dim] for dim in dims]
-    terms = rng.integers(-4, 5, (math.prod(sizes), *total.shape)).astype(total.dtype)
+    mesh, spec = sharding.mesh, sharding.spec
+    axes = tuple(axis for axis in mesh.axis_names if axis in spec.unreduced)
+    terms = rng.integers(-4, 5, (math.prod(mesh.shape[axis] for axis in axes), *total.shape)).astype(total.dtype)
     terms[0] = total - terms[1:].sum(axis=0)
-    terms = terms.reshape(*sizes, *total.shape)
-    indices = without_sums(sharding).devices_indices_map(total.shape)
-    shards = [
-        jax.device_put(terms[tuple(at[dim] for dim in dims)][indices[device]], device)
-        for at, device in np.ndenumerate(mesh.devices)
-    ]
-    return jax.make_array_from_single_device_arrays(total.shape, sharding, shards)
+    stacked = PartitionSpec(axes, *spec.partitions, reduced=spec.reduced)
+    unstack = jax.shard_map(lambda term: jax.lax.pcast(term[0], axes, to="unreduced"), out_specs=spec)
+    with jax.set_mesh(mesh):
+        return jax.jit(unstack)(jax.device_put(terms, NamedSharding(mesh, stacked)))

@@ -1,7 +1,5 @@
 """Comparing where two shardings put an array, however their specs are spelt."""
 
-from typing import Any
-
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 Block = tuple[tuple[int, int], ...]
@@ -11,7 +9,7 @@ def without_sums(sharding: Sharding) -> Sharding:
     """The same split, with no axis marked unreduced or reduced."""
     if not isinstance(sharding, NamedSharding):
         return sharding
-    return NamedSharding(sharding.mesh, sharding.spec.update(unreduced=frozenset(), reduced=frozenset()))
+    return NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec.partitions))
 
 
 def layout_difference(yours: Sharding, target: Sharding, shape: tuple[int, ...]) -> str | None:
@@ -36,8 +34,7 @@ def layout_difference(yours: Sharding, target: Sharding, shape: tuple[int, ...])
 
 def spell_spec(spec: PartitionSpec) -> str:
     """As a lesson writes it, on every version of JAX."""
-    entries: list[Any] = list(spec.update(unreduced=frozenset(), reduced=frozenset()))
-    parts = [repr(entry) for entry in entries]
+    parts = [repr(entry) for entry in spec.partitions]
     for mark in ("unreduced", "reduced"):
         if axes := sorted(getattr(spec, mark)):
             parts.append(f"{mark}={{{', '.join(map(repr, axes))}}}")

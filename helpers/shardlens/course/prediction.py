@@ -108,7 +108,7 @@ def _plain(value: Any) -> Any:
         entries = [_one_axis(entry) for entry in value.partitions]
         while entries and entries[-1] is None:
             entries.pop()
-        value = spell_spec(value.update(partitions=tuple(entries)))
+        value = spell_spec(PartitionSpec(*entries, unreduced=value.unreduced, reduced=value.reduced))
     elif isinstance(value, tuple | range):
         return list(value)
     elif isinstance(value, set | frozenset):

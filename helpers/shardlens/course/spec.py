@@ -25,19 +25,19 @@ class Spec(Exercise):
 
     def target(self) -> Any:
         """A picture of the placement to match, which does not name its spec."""
-        return sl.show(target=self._counting(self._sharding(self.solution)))
+        return sl.show(target=self._unnamed_target())
 
     def _judge(self, answer: Any) -> str:
         yours, target = self._sharding(answer), self._sharding(self.solution)
-        if isinstance(yours, NamedSharding) and len(yours.spec) > len(self.shape):
+        if isinstance(yours, NamedSharding) and len(yours.spec.partitions) > len(self.shape):
             raise Mistake(
-                f"Your spec has {len(yours.spec)} entries, but the array has shape {self.shape}. "
+                f"Your spec has {len(yours.spec.partitions)} entries, but the array has shape {self.shape}. "
                 "A spec has one entry for each dimension of the array, not for each axis of the mesh."
             )
         if difference := layout_difference(yours, target, self.shape):
             raise Mistake(
                 f"That places the array differently. {difference}",
-                lambda: sl.show(yours=self._counting(yours), target=self._counting(target)),
+                lambda: sl.show(yours=self._counting(yours), target=self._unnamed_target()),
             )
         return "Every device holds the same shard as in the target."
 
@@ -47,6 +47,9 @@ class Spec(Exercise):
         if isinstance(answer, Sharding):
             return answer
         raise Mistake(f"The answer should be a `P(...)` or a `NamedSharding`, not {sort_of(answer)}.")
+
+    def _unnamed_target(self) -> Any:
+        return sl.show(self._counting(self._sharding(self.solution)))._layout.without_spec()
 
     def _counting(self, sharding: Sharding) -> jax.Array:
         """The numbers 0, 1, 2, ... in this exercise's shape, placed by `sharding`."""

@@ -39,8 +39,8 @@ def worked_shard():
     A shard has 6 × 5 × 4 = 120 numbers of 4 bytes. The spec never names `dp`, so both devices along `dp` hold the
     same shard.
     """
-    shard = {"shape": (6, 5, 4), "bytes": 480, "copies": 2}
-    return shard
+    one_shard = {"shape": (6, 5, 4), "bytes": 480, "copies": 2}
+    return one_shard
 
 
 SHARD = Prediction(

@@ -1,0 +1,134 @@
+"""Predictions and specs: any spelling of the right answer passes, and feedback never gives it away."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardlens as sl
+from shardlens.course import Prediction, Spec, Wrong, make_mesh
+
+GRID = {"x": 2, "y": 2}
+
+
+def predicting(truth, solution=None, **fields):
+    fields = {"hints": (), "wrong": ()} | fields
+    return Prediction("99-guess", "Guess", worked=lambda: solution, truth=lambda: truth, **fields)
+
+
+@pytest.fixture(scope="module")
+def report():
+    @jax.shard_map(mesh=make_mesh(GRID), in_specs=P(("x", "y")), out_specs=P(("x", "y")))
+    def both(block):
+        return jax.lax.all_gather(jax.lax.psum(block, "x"), "y", tiled=True)
+
+    return sl.inspect(both, np.ones(8, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("truth", "answer"),
+    [
+        ((2, 4), [2, 4]),
+        (np.arange(3.0), (0, 1, 2)),
+        (np.float32(0.1), 0.1),
+        ("all-reduce", "jax.lax.psum"),
+        ("reduce-scatter", jax.lax.psum_scatter),
+        ("float32[8@x,4]", "f32[8@x, 4]"),
+        (P("x", None), P(("x",))),
+        (P(None, unreduced={"x"}), P(unreduced={"x"})),
+        ({(0, 2), (1, 3)}, [[3, 1], [0, 2.0]]),
+        ({"groups": {(0, 2), (1, 3)}}, {"Groups": [{1, 3}, {0, 2}]}),
+    ],
+)
+def test_a_value_passes_in_any_spelling(truth, answer):
+    assert predicting(truth).check(answer).passed
+
+
+@pytest.mark.parametrize(
+    ("truth", "answer", "message"),
+    [
+        (48, 96, "Your answer is too high."),
+        (48, "48", "Your answer should be a number."),
+        (48, float("nan"), "Your answer is not what JAX gives."),
+        (True, 1, "Your answer should be True or False."),
+        ((2, 4), (2, 1), "Entry `[1]` is too low."),
+        ((2, 4), (2,), "Your answer has too few entries."),
+        ({"a": 1}, {"b": 1}, "Your answer should have the keys 'a'."),
+        ({"a": P("x")}, {"a": None}, "Entry `['a']` should be a `P(...)`."),
+        (P("x"), P(None, "x"), "Your answer is not what JAX gives."),
+        (P(("x", "y")), P("x", "y"), "Your answer is not what JAX gives."),
+        ({(0, 2), (1, 3)}, [[0, 1], [2, 3]], "Your answer does not have the right members."),
+    ],
+)
+def test_a_wrong_value_is_told_where_it_is_wrong(truth, answer, message):
+    assert predicting(truth).check(answer).message == message
+
+
+def test_a_known_wrong_answer_gets_its_own_advice_and_any_other_the_nudge():
+    exercise = predicting(48, wrong=(Wrong(12, "That counts numbers."),), nudge="Count again.")
+    assert exercise.check(12).message == "Your answer is too low.\nThat counts numbers."
+    assert exercise.check(13).message == "Your answer is too low.\nCount again."
+
+
+@pytest.mark.parametrize(
+    "answer", [["all-reduce", "all-gather"], ("AllGather@y", "psum@x"), "psum then all_gather", "psum@x, all-gather@y"]
+)
+def test_collectives_pass_in_any_order_and_spelling(report, answer):
+    assert (
+        predicting(report).check(answer).message == "The compiled program holds all-reduce over x; all-gather over y."
+    )
+
+
+@pytest.mark.parametrize(
+    ("answer", "says"),
+    [
+        ([], "You list 0 collectives, and the compiled program holds more."),
+        (["all-to-all"], "The compiled program holds no all-to-all."),
+        (["psum", "psum"], "not how many there are of each"),
+        (["psum@y", "all-gather"], "not the axes of all-reduce over y"),
+        (["sum"], "`sum` is not a collective."),
+        (2, "should be a list of collectives"),
+    ],
+)
+def test_wrong_collectives_are_told_apart(report, answer, says):
+    result = predicting(report).check(answer)
+    assert not result.passed and says in result.message
+
+
+def test_on_chips_the_answer_for_the_cpu_passes_too(report, monkeypatch):
+    exercise = predicting(report, solution=["reduce-scatter"])
+    assert not exercise.check(["reduce-scatter"]).passed
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert "Their compiler chose all-reduce over x" in exercise.check(["reduce-scatter"]).message
+    assert exercise.check(["psum", "all-gather"]).passed
+    assert not exercise.check(["all-to-all"]).passed
+
+
+ROWS = Spec("99-rows", "Rows", worked=lambda: P("x", None), hints=(), wrong=(), mesh=GRID, shape=(4, 6))
+
+
+def test_any_sharding_with_the_same_placement_passes():
+    renamed = Mesh(make_mesh(GRID).devices.T, ("a", "b"))
+    assert all(ROWS.check(answer).passed for answer in (P("x"), P(("x",), None), NamedSharding(renamed, P("b"))))
+
+
+@pytest.mark.parametrize(
+    ("answer", "says"),
+    [
+        (P(None, "x"), "Each device holds a shard of shape (4, 3), and should hold (2, 6)."),
+        (P("y"), "device 1 holds `[2:4, 0:6]`, and should hold `[0:2, 0:6]`."),
+        (P("x", None, "y"), "Your spec has 3 entries, but the array has shape (4, 6)."),
+        (P("z"), "not found in mesh"),
+        (P(None, ("x", "y")), "partitioned 4 times"),
+        (("x", None), "should be a `P(...)` or a `NamedSharding`, not a tuple."),
+    ],
+)
+def test_a_wrong_spec_is_told_why(answer, says):
+    result = ROWS.check(answer)
+    assert not result.passed and says in result.message
+
+
+def test_a_wrong_spec_is_drawn_beside_a_target_that_does_not_name_its_own():
+    drawn = str(ROWS.check(P("y")).show())
+    assert "yours: float32[4@y,6]" in drawn and "target" in drawn and "@x" not in drawn
