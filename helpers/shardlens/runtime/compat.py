@@ -250,7 +250,8 @@ def interpreting(recorder: Any) -> Any:
             recorder.name(label, ids, is_semaphore=is_semaphore)
             return token
 
-        for label, var, ids in zip(jaxpr.debug_info.arg_names or (), jaxpr.invars, args[len(jaxpr.constvars) :], strict=False):
+        labels = jaxpr.debug_info.arg_names or ()
+        for label, var, ids in zip(labels, jaxpr.invars, args[len(jaxpr.constvars) :], strict=False):
             if label and hasattr(var.aval, "inner_aval") and isinstance(ids, jax.Array):
                 is_semaphore = getattr(var.aval, "memory_space", None) is tpu.SEMAPHORE
                 token = io_callback(partial(name, label, is_semaphore), interpreter.TOKEN_SHAPE_DTYPE, token, ids)
