@@ -21,7 +21,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _BINARY = {
-    b"ML\xefR": "is MLIR bytecode. Print it as text: jax.export.deserialize(data).mlir_module(), or stablehlo-opt FILE.",
+    b"ML\xefR": "is MLIR bytecode. Give its text: an Exported's .mlir_module(), or what stablehlo-opt FILE prints.",
     b"PK\x03\x04": "is a zip archive. Unpack it, and give the file or the folder.",
 }
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19]")
@@ -101,7 +101,7 @@ def _encoding(start: bytes) -> str:
 
 
 def choose_dump(folder: Path) -> tuple[Path, list[str]]:
-    """Of a folder that `xla_dump_to` or `jax_dump_ir_to` filled: the last stage of the module that matters, and notes."""
+    """The last stage of the module that matters in an `xla_dump_to` or `jax_dump_ir_to` folder, and notes."""
     try:
         files = sorted(
             path for path in folder.rglob("*") if path.suffix in (".txt", ".hlo", ".mlir") and path.is_file()

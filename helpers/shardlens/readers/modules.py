@@ -47,7 +47,7 @@ def find_module(text: str, what: str) -> tuple[str, str, list[str]]:
         start = f" It starts {text.strip()[:40]!r}." if text.strip() else ""
         raise ShardlensError(
             f"{what} {'holds no HLO or MLIR' if start else 'is empty'}.{start} Give the text of "
-            "jax.jit(f).lower(*args).compile().as_text() or of .lower(*args).as_text(), or a file or folder that has it."
+            "jax.jit(f).lower(*args).compile().as_text(), or a file or a dump folder that has it."
         )
     chosen = found[0] if len(found) == 1 else max(found, key=lambda module: _merit(text, module))
     doubts = [doubt for doubt in (_other_modules(text, found, chosen), _stray_collective(text, found)) if doubt]
@@ -134,8 +134,8 @@ def _hlo_spans(text: str, start: int, body: int, stop: int) -> list[Span]:
         following = _BLANK.match(text, end, stop).end()  # type: ignore[union-attr]
         if not (
             _HLO_COMPUTATION.match(text, following, stop)
-            or _HLO_CODE.match(text, following, stop)
-            and _closes_later(text, following, stop)
+            or (_HLO_CODE.match(text, following, stop)
+            and _closes_later(text, following, stop))
         ):
             break
         end = _computation_end(text, following, stop)

@@ -37,9 +37,13 @@ def read_mlir(text: str) -> Program:
     entries = walk.entries()
     walk.run(entries)
     doubts = _few([*damage.doubts(module), *walk.doubts])
+    if module.tree.unclosed and not walk.collectives:
+        raise ShardlensError(f"{doubts[0]} No whole collective comes before that.")
     for doubt in doubts:
         warnings.warn(doubt, ShardlensWarning, stacklevel=2)
     notes = [*doubts, *_few(list(walk.notes))]
+    if module.header is None and (module.loose or module.tree.starts_inside):
+        notes.append("This is a fragment: counts are for one run of it, and the rest of the program may send more.")
     if len(entries) > 1:
         notes.append(
             f"There is no @main, so each of the {len(entries):,} functions that nothing calls is counted once."

@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 from shardlens.model.errors import ShardlensError
 from shardlens.model.limits import MAX_NESTING
@@ -50,7 +51,7 @@ def item_spans(text: str, opening: int) -> list[Span]:
     """The comma-separated items inside the bracket at `opening`."""
     stop = closing(text, opening)
     cuts = [opening, *(offset for offset, mark in marks(text, opening + 1) if mark == ","), stop]
-    return [(left + 1, right) for left, right in zip(cuts, cuts[1:], strict=False) if text[left + 1 : right].strip()]
+    return [(left + 1, right) for left, right in pairwise(cuts) if text[left + 1 : right].strip()]
 
 
 def items(text: str, opening: int = 0) -> list[str]:

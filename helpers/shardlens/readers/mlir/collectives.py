@@ -62,6 +62,10 @@ def kind_of(op: Op) -> str | None:
     return None if attribute(op.text, "is_host_transfer") == "true" else _KINDS[name]
 
 
+def channel(text: str) -> int | None:
+    return integer(attribute(text, "channel_handle") or "", "handle") or integer(text, "channel_id")
+
+
 def read_transfer(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> Transfer:
     """`manual` are the axes along which the types around `op` are local already."""
     if op.name.startswith("sdy."):
@@ -85,12 +89,11 @@ def read_transfer(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> T
     written, mesh, axes = _written_groups(module, kind, text)
     if written is None:
         return Transfer(None, [*operands], [*results], None, axes, "its mesh or its pairs are not in the text")
-    channel = integer(attribute(text, "channel_handle") or "", "handle") or integer(text, "channel_id")
     global_ids = re.search(r"\buse_global_device_ids\b(?!\s*=\s*false)", re.sub(STRING, "", text))
     groups = resolve_groups(
         kind,
         written,
-        has_channel=bool(channel),
+        has_channel=bool(channel(text)),
         global_ids=bool(global_ids),
         replicas=module.replicas or (1 if module.header and module.partitions else None),
         partitions=module.partitions or (1 if module.header and module.replicas else None),

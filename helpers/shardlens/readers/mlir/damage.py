@@ -23,12 +23,7 @@ def doubts(module: Module) -> Iterator[str]:
             f"The text is truncated: it ends on line {last}, inside the {op.name[:60] or 'block'} that starts on line "
             f"{module.line(op)}. Collectives after that are missing; save or paste all of it."
         )
-    elif module.header is None and (module.loose or tree.starts_inside):
-        yield (
-            f"Lines {module.line(tree.ops[0])} to {last} are a fragment of a module. Collectives outside it are missing, "
-            "and so are the loops and calls around it: its own are counted as if it ran once."
-        )
-    elif module.loose:
+    elif module.header and module.loose:
         op = module.loose[0]
         yield f"Line {module.line(op)} lies outside every function, so a brace may be out of place."
     if gap := _GAP.search(tree.text):

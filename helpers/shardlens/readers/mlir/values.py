@@ -176,7 +176,18 @@ def trip_count(op: Op, scope: Scope) -> int | None:
     first, step = scope.passed(op)(counter.slot, 0), body_again.term(body_again.returned(counter.slot))
     if first is None or first.slot is not None or step is None or step.slot != counter.slot:
         return None
-    return _trips(relation, bound.offset - first.offset - counter.offset, step.offset)
+    start = first.offset + counter.offset
+    trips = _trips(relation, bound.offset - start, step.offset)
+    return trips if trips is not None and _holds(compare.text, start + trips * step.offset) else None
+
+
+def _holds(type_: str, number: int) -> bool:
+    """Whether the first integer type in the text holds `number` without wrapping round."""
+    match = re.search(r"tensor<(?:1x)*(u?)s?i([1-9]\d?)>", type_)
+    if match is None:
+        return False
+    size = 1 << int(match[2])
+    return 0 <= number < size if match[1] else -size <= 2 * number < size
 
 
 def _trips(relation: str, distance: int, step: int) -> int | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardlens.model.errors import ShardlensError
 from shardlens.model.limits import MAX_NESTING
@@ -9,7 +10,7 @@ from shardlens.model.mesh import Groups, Mesh
 from shardlens.model.program import PAIRWISE, Collective, Loop, Operand
 from shardlens.model.source import Source
 from shardlens.model.traffic import total
-from shardlens.readers.mlir.collectives import Transfer, kind_of, read_transfer
+from shardlens.readers.mlir.collectives import Transfer, channel, kind_of, read_transfer
 from shardlens.readers.mlir.module import Module
 from shardlens.readers.mlir.syntax import Op, Region, descend
 from shardlens.readers.mlir.values import (
@@ -56,6 +57,11 @@ class Walk:
         self._open: set[Op] = set()
         self._loops = 0
         self._axes: dict[tuple[Mesh, Groups, bool], tuple[str, ...] | None] = {}
+
+    @cached_property
+    def _sent(self) -> set[int | None]:
+        """The channels of all sends. A send and its recv are one transfer."""
+        return {channel(op.text) for op in self._held if kind_of(op) == "send"}
 
     def entries(self) -> list[Op]:
         """`@main`, or else every function that no other calls."""
@@ -143,14 +149,12 @@ class Walk:
             condition, body = loop_scopes(op, scope)
             return [(condition, looped.times(None if trips is None else trips + 1)), (body, looped.times(trips))]
         if op.kind in ("case", "if"):
-            names = [f"branch {i}" for i in range(len(op.regions))]
-            names = ["the true branch", "the false branch"] if op.kind == "if" else names
+            # As in lax.switch, the branch for False is number 0.
+            numbers = (1, 0) if op.kind == "if" else range(len(op.regions))
+            name = f"{op.kind}.{line}" + (f", in {context.branch}" if context.branch else "")
             return [
-                (
-                    Scope(module, region, scope),
-                    dataclasses.replace(context, branch=f"{name} of the {op.kind} on text line {line}"),
-                )
-                for name, region in zip(names, op.regions, strict=False)
+                (Scope(module, region, scope), dataclasses.replace(context, branch=f"branch {number} of {name}"))
+                for number, region in zip(numbers, op.regions, strict=False)
             ]
         if op.kind in _RUN_ONCE and op.regions:
             return [self._computation(op, scope, context)]
@@ -176,6 +180,8 @@ class Walk:
 
     def _add(self, op: Op, kind: str, scope: Scope, context: Context) -> None:
         line = self.module.line(op)
+        if kind == "recv" and channel(op.text) in self._sent:
+            return
         try:
             if op in self.module.tree.unclosed:
                 raise ShardlensError("the text ends inside it")
@@ -218,7 +224,7 @@ class Walk:
         if context.mesh and not op.name.startswith("sdy.") and "sdy.sharding" not in op.text:
             sizes = zip(context.mesh.axes, context.mesh.sizes, strict=True)
             if free := [axis for axis, size in sizes if size > 1 and axis not in context.manual]:
-                note = f"Where {', '.join(free)} is not manual, sizes are upper bounds: the compiler may split them further."
+                note = f"Where {', '.join(free)} is not manual, sizes are upper bounds: arrays may be split further."
                 self.notes[note] = None
 
     def _axes_of(self, kind: str, transfer: Transfer, mesh: Mesh | None) -> tuple[str, ...] | None:

@@ -1,0 +1,7 @@
+"""`python -m shardlens`."""
+
+import sys
+
+from shardlens.cli import main
+
+sys.exit(main())

@@ -1,0 +1,168 @@
+"""The `shardlens` command. JAX is imported only for `--compile`."""
+
+import argparse
+import io
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import shardlens
+from shardlens.model.errors import ShardlensError
+from shardlens.model.units import plural, printable
+
+_USAGE = """\
+shardlens FILE [--json] [--mesh AXES] [--compile [--target SLICE]]
+       shardlens FILE --to-shardy
+       shardlens lessons DIR"""
+_EXAMPLES = """\
+examples:
+  shardlens step.hlo --mesh dp=4,tp=2     the collectives of a compiled program
+  shardlens /tmp/dump --json              a folder that --xla_dump_to filled
+  shardlens model.mlir --compile          with what the compiler adds
+  shardlens lessons my-course             write the course's notebooks there
+
+exit status: 0 done, perhaps with warnings; 1 the input was refused; 2 wrong usage"""
+_BROKEN_PIPE, _INTERRUPTED = 141, 130
+"""As a shell reports a command that SIGPIPE or SIGINT ended."""
+_IN_ASCII = {"→": "->", "…": "...", "×": "x", "µ": "u", "−": "-", "–": "-"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", shardlens.ShardlensWarning)
+            warnings.showwarning = lambda message, *where, **more: _tell("warning", message)
+            if arguments[:1] == ["lessons"]:
+                _lessons(arguments[1:])
+            else:
+                _report(_options(arguments))
+    except ShardlensError as error:
+        _tell("error", error)
+        return 1
+    except MemoryError:
+        _tell("error", "There is not enough memory for this input. Give one module alone, or use a larger machine.")
+        return 1
+    except BrokenPipeError:
+        return _BROKEN_PIPE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
+
+
+def _options(arguments: list[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="shardlens",
+        usage=_USAGE,
+        description="Report the collectives in a program's HLO or MLIR text.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("file", metavar="FILE", help="a text file, a folder of dumps, or - for standard input")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--mesh", metavar="AXES", help="name the mesh's axes, as in dp=4,tp=2")
+    parser.add_argument("--compile", action="store_true", help="compile MLIR first, and report the result")
+    parser.add_argument("--target", metavar="SLICE", help="compile for a TPU slice such as v5e:2x4 (needs libtpu)")
+    parser.add_argument(
+        "--to-shardy", action="store_true", help="print MLIR with GSPMD's annotations turned into Shardy's"
+    )
+    parser.add_argument("--version", action="version", version=f"shardlens {shardlens.__version__}")
+    options = parser.parse_args(arguments)
+    if options.to_shardy and (options.json or options.compile or (options.mesh, options.target) != (None, None)):
+        parser.error("--to-shardy prints a module and takes no other option. Pipe it on: ... | shardlens - --compile")
+    if options.target is not None and not options.compile:
+        parser.error("--target needs --compile")
+    if not options.file:
+        parser.error("FILE is empty")
+    return options
+
+
+def _report(options: argparse.Namespace) -> None:
+    if options.to_shardy:
+        _write(shardlens.to_shardy(_source(options.file)), as_utf8=True)
+        return
+    if options.compile:
+        from shardlens.api.inspection import inspect_module
+
+        report = inspect_module(_source(options.file), target=options.target, mesh=options.mesh)
+    else:
+        report = shardlens.read(_source(options.file), options.mesh)
+    _write((json.dumps(report.to_dict(), indent=2) if options.json else str(report)) + "\n")
+
+
+def _source(name: str) -> Path | bytes | str:
+    if name != "-":
+        return Path(name)
+    from shardlens.readers.files import read_stream
+
+    if sys.stdin is None:
+        raise ShardlensError("Standard input is closed. Name a file, or pipe the text in.")
+    if sys.stdin.isatty():
+        _tell("note", f"Paste the text, then press {'Ctrl-Z and Enter' if os.name == 'nt' else 'Ctrl-D'}.")
+    try:
+        return read_stream(sys.stdin.buffer, "The input") if hasattr(sys.stdin, "buffer") else sys.stdin.read()
+    except OSError as error:
+        raise ShardlensError(
+            f"Standard input cannot be read: {error.strerror or error}. Name a file instead."
+        ) from None
+
+
+def _lessons(arguments: list[str]) -> None:
+    from shardlens.api.lessons import write_lessons
+
+    parser = _Parser(
+        prog="shardlens lessons", description="Write the course's notebooks to a folder. Overwrites nothing."
+    )
+    parser.add_argument("folder", metavar="DIR", help="made if it is not there")
+    folder = parser.parse_args(arguments).folder
+    written, kept = write_lessons(folder)
+    lines = [f"Wrote {plural(len(written), 'notebook')} to {folder}."]
+    lines += [f"Kept {path.name}, which was already there." for path in kept]
+    lines += [f"Open {min([*written, *kept], key=lambda path: path.name)} in JupyterLab to start."]
+    _write("".join(f"{printable(line)}\n" for line in lines))
+
+
+def _write(text: str, *, as_utf8: bool = False) -> None:
+    """A module must reach its file unchanged, so it is written as UTF-8; a report bends to the terminal."""
+    out = sys.stdout
+    if out is None:
+        raise BrokenPipeError
+    try:
+        if as_utf8 and out.isatty():
+            out.write(_encodable("\n".join(map(printable, text.expandtabs().split("\n"))), out.encoding))
+        elif as_utf8 and isinstance(out, io.TextIOWrapper):
+            out.buffer.write(text.encode(errors="replace"))
+        else:
+            out.write(_encodable(text, out.encoding))
+        out.flush()
+    except OSError as error:
+        # Python flushes once more as it exits, and would complain of the same fault.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise ShardlensError(f"The output cannot be written: {error.strerror}.") from None
+
+
+def _encodable(text: str, encoding: str | None) -> str:
+    encoding = encoding or "utf-8"
+    for sign, plain in _IN_ASCII.items():
+        if not sign.encode(encoding, errors="ignore"):
+            text = text.replace(sign, plain)
+    return text.encode(encoding, errors="backslashreplace").decode(encoding)
+
+
+def _tell(level: str, message: object) -> None:
+    if sys.stderr is not None:
+        text = "\n".join(map(printable, str(message).split("\n")))
+        print(_encodable(f"shardlens: {level}: {text}", sys.stderr.encoding), file=sys.stderr)

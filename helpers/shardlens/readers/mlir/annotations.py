@@ -1,0 +1,141 @@
+"""Where a module's GSPMD annotations stand, and what they say."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardlens.model.errors import ShardlensError
+from shardlens.readers.mlir.attributes import (
+    Span,
+    attribute,
+    declared_name,
+    expand,
+    find_attribute,
+    items,
+    location,
+    marks,
+    tensors,
+    unquote,
+)
+from shardlens.readers.mlir.functions import ports
+from shardlens.readers.mlir.gspmd import Tiling, parse_tiling
+from shardlens.readers.mlir.module import Module
+from shardlens.readers.mlir.syntax import STRING, VALUE, Op, descend
+
+_KEY = "mhlo.sharding"
+_ANY_KEY = re.compile(
+    rf'((?<![\w.])"?mhlo\.(?:sharding|spmd_parameters_shardings?|spmd_output_sharding)"?\s*=)|{STRING}'
+)
+_VALUE = re.compile(rf"{STRING}|#[\w$.\-]+")
+_MANUAL = ("SPMDFullToShardShape", "SPMDShardToFullShape")
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What must survive of a `@Sharding` call."""
+
+    operand: str
+    type: str
+    attributes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Annotation:
+    span: Span
+    """Of `mhlo.sharding = "..."`, or of a `@Sharding` call from its name to its type."""
+    line: int
+    written: str
+    rank: int
+    tiling: Tiling | None
+    """None if replicated."""
+    open_dims: tuple[int, ...] = ()
+    """Those left to the compiler."""
+    constraint: Constraint | None = None
+
+
+def refusal(what: str, line: int, cause: str) -> ShardlensError:
+    return ShardlensError(f"Cannot convert {what} on line {line}: {cause}. Write that part in Shardy by hand.")
+
+
+def annotations(module: Module) -> list[Annotation]:
+    """In the order of the text. Refuses all but those of arguments, results and `@Sharding` calls."""
+    found: list[Annotation] = []
+    functions = set(module.functions.values())
+    for op in descend(module.tree.ops):
+        target = declared_name(op.text, "call_target_name") if op.kind == "custom_call" else None
+        if target in _MANUAL:
+            cause = "it marks a manual region, which Shardy writes as one sdy.manual_computation"
+            raise refusal(f"@{target}", module.line(op), cause)
+        keys = [m.start() for span in op.spans for m in _ANY_KEY.finditer(module.tree.text, *span) if m[1]]
+        if op in functions:
+            own = list(_of_function(module, op))
+        else:
+            own = [_of_call(module, op)] if target == "Sharding" else []
+        if len(keys) > len(own):
+            key = next((k for k in keys if not any(a.span[0] <= k < a.span[1] for a in own)), keys[0])
+            name = module.tree.text[key : key + 40].partition("=")[0].strip('" ')
+            cause = "only arguments, results and @Sharding calls are converted"
+            raise refusal(
+                f"the {name} of {f'@{target[:60]}' if target else op.name[:60]}", module.tree.line(key), cause
+            )
+        found += own
+    return sorted(found, key=lambda annotation: annotation.span)
+
+
+def _read(module: Module, text: str, offset: int, type_: str) -> Annotation | None:
+    """The annotation in `text`, which starts at `offset`."""
+    key = find_attribute(text, _KEY)
+    if key is None:
+        return None
+    value = _VALUE.match(text, key[1])
+    line = module.tree.line(offset + key[0])
+    written = unquote(expand(value[0], module.tree.aliases)) if value else text[key[1] :]
+    try:
+        if value is None:
+            raise ShardlensError("it is no string")
+        # The empty string is the binary form of {replicated}.
+        tiling = parse_tiling(written) if written else None
+        type_ = expand(type_, module.tree.aliases)
+        arrays = tensors(type_)
+        if "tuple<" in type_ or "*x" in type_ or (len(arrays) != 1 and "token" not in type_):
+            raise ShardlensError("its type is not one array of known rank")
+        rank = len(arrays[0].dims) if arrays else 0
+        if tiling and len(tiling.tiles) != rank:
+            raise ShardlensError(f"it tiles {len(tiling.tiles)} dimensions, and its array has {rank}")
+    except ShardlensError as error:
+        raise refusal(f"the sharding {written[:80]!r}", line, str(error)) from None
+    return Annotation((offset + key[0], offset + value.end()), line, written, rank, tiling)
+
+
+def _of_function(module: Module, op: Op) -> Iterator[Annotation]:
+    start, stop = op.spans[0]
+    text = module.tree.text[start:stop]
+    with module.reading(op):
+        arguments, results = ports(text)
+    for port in (*arguments, *results):
+        if found := _read(module, text[slice(*port.attributes)], start + port.attributes[0], text[slice(*port.type)]):
+            yield found
+
+
+def _of_call(module: Module, op: Op) -> Annotation:
+    start, text = op.spans[0][0], op.text
+    with module.reading(op):
+        where = location(text)
+        text = text[: where[0] if where else None].rstrip()
+        outer = list(marks(text))
+        dictionaries = [entry for offset, mark in outer if mark == "{" for entry in items(text, offset)]
+    arrow = max((offset for offset, mark in outer if mark == "->"), default=None)
+    operands = re.findall(rf"{VALUE}(?:#\d+)?", re.sub(STRING, "", text))
+    type_ = text[arrow + 2 :].strip() if arrow else ""
+    type_ = type_[1:-1].strip() if type_.startswith("(") else type_
+    found = _read(module, text, start, type_) if type_ and len(operands) == 1 and not op.regions else None
+    if found is None:
+        raise refusal("@Sharding", module.line(op), f"it should have one operand, one result and an {_KEY}")
+    unspecified = re.search(r"unspecified_dims=\[([\d, ]*)\]", attribute(text, "backend_config") or "")
+    open_dims = tuple(map(int, re.findall(r"\d{1,9}", unspecified[1]))) if unspecified else ()
+    # An attribute with a dialect's prefix is not the call's own, and may stand on any operation.
+    kept = tuple(entry for entry in dictionaries if re.match(r'"?\w+\.', entry) and not find_attribute(entry, _KEY))
+    span = op.start + len(op.results), start + len(text)
+    return Annotation(
+        span, found.line, found.written, found.rank, found.tiling, open_dims, Constraint(operands[0], type_, kept)
+    )
