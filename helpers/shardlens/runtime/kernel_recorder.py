@@ -202,7 +202,7 @@ class Recorder:
         shape, item_size = launch.layouts[device, region.buffer]
         parts = [range(each, each + 1) if isinstance(each, int) else each for each in region.index]
         for part, length in zip(parts, shape, strict=False):
-            if part and not (0 <= part[0] and part[-1] < length):
+            if part and (part[0] < 0 or part[-1] >= length):
                 raise ShardlensError(
                     f"A copy uses index {part[0] if part[0] < 0 else part[-1]} of a dimension of {length} in "
                     f"`{launch.buffers.get(region.buffer, 'a buffer')}`. Keep indices from 0 to {length - 1}."
