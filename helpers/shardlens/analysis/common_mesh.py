@@ -83,9 +83,10 @@ def _counting(stride: int, size: int, devices: int) -> Cut:
 def _in_plain_order(digits: _Digits) -> bool:
     """Whether the last digit is one of the device's own number, in a notation that has room for the others too."""
     new = digits[-1]
+    if new[0] or new != _counting(new.index(1), _size(new), len(new)):
+        return False
     ends = [end for digit in sorted(digits, reverse=True) for end in (digit.index(1), digit.index(1) * _size(digit))]
-    nested = all(high % low == 0 for low, high in pairwise([*ends, len(new)]))
-    return nested and new == _counting(new.index(1), _size(new), len(new))
+    return all(high % low == 0 for low, high in pairwise([*ends, len(new)]))
 
 
 def _independent(digits: _Digits) -> bool:

@@ -134,8 +134,7 @@ def _hlo_spans(text: str, start: int, body: int, stop: int) -> list[Span]:
         following = _BLANK.match(text, end, stop).end()  # type: ignore[union-attr]
         if not (
             _HLO_COMPUTATION.match(text, following, stop)
-            or (_HLO_CODE.match(text, following, stop)
-            and _closes_later(text, following, stop))
+            or (_HLO_CODE.match(text, following, stop) and _closes_later(text, following, stop))
         ):
             break
         end = _computation_end(text, following, stop)

@@ -1,5 +1,6 @@
 """Compile and run an MLIR module that another front end wrote."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ def compile_module(text: str, meshes: tuple[Mesh, ...], count: int | None, targe
     replicas = module.count("mhlo.num_replicas") or 1
     partitions = module.count("mhlo.num_partitions")
     count = replicas * partitions if partitions else count or replicas
+    if not partitions and "sharding" not in text and "channel_handle" not in text:
+        replicas = count  # As old pmap wrote it: the groups name replicas, and no header counts them.
     if target is not None:
         build = tpu.compile_for(target, text, meshes, identity=lambda: text, devices=count)
     else:
@@ -38,15 +41,24 @@ def _compile_here(module: compat.Module, on: list[Any], replicas: int, meshes: t
     try:
         executable = module.compile(on, replicas, {}, load=True)
     except jax.errors.JaxRuntimeError as error:
-        raise ShardlensError(
-            f"XLA cannot compile this module. Mend it, or use sl.read, which compiles nothing. XLA says: {error!s:.2000}"
-        ) from error
+        cure = "Mend it, or use sl.read, which compiles nothing"
+        if re.search(r"'sdy\.(?:all_|collective_|reduce_scatter)", str(error)):
+            cure = (
+                "Shardy's collectives are the output of its passes: compile the module from before them, or sl.read it"
+            )
+        raise ShardlensError(f"XLA cannot compile this module. {cure}. XLA says: {error!s:.2000}") from error
 
     def run(*given: Any) -> Any:
         if replicas > 1:
             raise ShardlensError("Only a module with one replica can be run. Set mhlo.num_replicas = 1.")
-        with jax.set_mesh(None), jax.enable_x64(True):
-            results = _run(module, executable, on, given or args)
+        try:
+            with jax.set_mesh(None), jax.enable_x64(True):
+                results = _run(module, executable, on, given or args)
+        except (jax.errors.JaxRuntimeError, AssertionError, AttributeError, ValueError) as error:
+            raise ShardlensError(
+                "This module cannot be run here. @main must take and return plain arrays, each replicated or cut into "
+                f"equal tiles. JAX says: {error!r:.500}"
+            ) from error
         return results[0] if len(results) == 1 else tuple(results)
 
     return Build(
@@ -57,15 +69,27 @@ def _compile_here(module: compat.Module, on: list[Any], replicas: int, meshes: t
         meshes=meshes,
         memory=lambda: memory_of(executable.get_compiled_memory_stats(), capacity_of(on[0])),
         run=run,
-        stages=middle_stages(lambda options: module.compile(on, replicas, options)),
+        stages=middle_stages(lambda options: module.compile(on, replicas, options, load=True)),
     )
 
 
 def _dtype(element: str) -> np.dtype:
-    if element.startswith(("f8", "f6", "f4")):
+    if re.match(r"f\dE", element):
         return jnp.dtype(f"float{element[1]}_{element[2:].lower()}")
     kind = element.rstrip("0123456789")
     return jnp.dtype(_ELEMENTS.get(element) or _PREFIXES[kind] + element[len(kind) :])
+
+
+def _cast(index: int, argument: Any, dtype: np.dtype) -> np.ndarray:
+    """Rounding to a narrower float is expected; any other change of value is refused."""
+    array = np.asarray(argument)
+    if array.dtype.kind in "OSU" or (array.dtype.kind == "c" and dtype.kind != "c"):
+        fits = False
+    else:
+        fits = jnp.issubdtype(dtype, jnp.inexact) or np.array_equal(array.astype(dtype), array)
+    if not fits:
+        raise ShardlensError(f"Argument {index} of @main is {dtype}, which cannot hold these {array.dtype} values.")
+    return array.astype(dtype)
 
 
 def _run(module: compat.Module, executable: Any, on: list[Any], args: Sequence[Any]) -> list[np.ndarray]:
@@ -76,10 +100,8 @@ def _run(module: compat.Module, executable: Any, on: list[Any], args: Sequence[A
             f"{[np.shape(argument) for argument in args]}. Pass whole arrays: report.run(*arrays)."
         )
     ins, outs = compat.executable_shardings(executable, on, len(types), len(shapes))
-    placed = [
-        jax.device_put(np.asarray(argument, _dtype(element)), sharding)
-        for argument, (_, element), sharding in zip(args, types, ins, strict=True)
-    ]
+    arrays = [_cast(index, args[index], _dtype(element)) for index, (_, element) in enumerate(types)]
+    placed = [jax.device_put(array, sharding) for array, sharding in zip(arrays, ins, strict=True)]
     return [
         np.asarray(jax.make_array_from_single_device_arrays(shape, sharding, parts))
         for shape, sharding, parts in zip(shapes, outs, compat.execute(executable, placed), strict=True)
