@@ -104,6 +104,7 @@ def test_help_is_complete_and_hidden(exercise):
     if isinstance(exercise, Program):
         assert exercise.reference or exercise.verify
         assert exercise.draws >= 2
+        assert exercise.at_most or (exercise.budget, exercise.kinds, exercise.at_scale) != (None, None, None)
 
 
 @each([exercise for exercise in ALL if isinstance(exercise, Spec)])

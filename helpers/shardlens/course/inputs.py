@@ -58,7 +58,12 @@ def _as_partial_sums(total: np.ndarray, sharding: NamedSharding, rng: np.random.
     axes = tuple(axis for axis in mesh.axis_names if axis in spec.unreduced)
     terms = rng.integers(-4, 5, (math.prod(mesh.shape[axis] for axis in axes), *total.shape)).astype(total.dtype)
     terms[0] = total - terms[1:].sum(axis=0)
-    stacked = PartitionSpec(axes, *spec.partitions, reduced=spec.reduced)
-    unstack = jax.shard_map(lambda term: jax.lax.pcast(term[0], axes, to="unreduced"), out_specs=spec)
+    stacked = PartitionSpec(axes, *spec.partitions)
+
+    @jax.shard_map(in_specs=stacked, out_specs=PartitionSpec(*spec.partitions, unreduced=spec.unreduced))
+    def unstack(term: jax.Array) -> jax.Array:
+        return jax.lax.pcast(term[0], axes, to="unreduced")
+
     with jax.set_mesh(mesh):
-        return jax.jit(unstack)(jax.device_put(terms, NamedSharding(mesh, stacked)))
+        partial = jax.jit(unstack)(jax.device_put(terms, NamedSharding(mesh, stacked)))
+        return jax.reshard(partial, spec) if spec.reduced else partial

@@ -1,0 +1,516 @@
+# %% [markdown]
+# # 2. Collectives
+#
+# **Each device holds only its own shard. How do devices get what they need from each other, and what does it cost?**
+#
+# Nearly all the traffic in a sharded program is made of just five operations. By the end you will be able to say which
+# one a job needs, which devices take part in it, and how many bytes each of them sends.
+#
+# *About 45 minutes. Builds on [lesson 1](01_meshes_and_shards.ipynb).*
+
+# %%
+try:
+    import shardlens as sl
+except ModuleNotFoundError:
+    raise SystemExit("shardlens is missing: run `make lab` in the workbook, or see docs/setup.md.") from None
+
+sl.setup(devices=4)
+
+# %%
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+line = jax.make_mesh((4,), ("x",), devices=jax.devices()[:4])
+grid = jax.make_mesh((2, 2), ("dp", "tp"), devices=jax.devices()[:4])
+
+# %% [markdown]
+# ## One device's point of view
+#
+# A **collective** is an operation that a group of devices carries out together. Each one hands in an array, they
+# exchange data, and each gets an array back. Often the compiler puts collectives into your program for you. Here you
+# will call them yourself, to see exactly what each does.
+#
+# For that we borrow `jax.shard_map` from [lesson 4](04_shard_map.ipynb). It runs a function, the **body**, once on
+# every device, and passes it that device's shard, which we then call its **block**. `in_specs` says how the argument is
+# cut into blocks, and `out_specs` how the results are joined into one array. Inside the body, you can call a collective
+# with the name of a mesh axis.
+#
+# Two small functions will do for the whole lesson. `deal` puts one block on each device, and `play` runs a body and
+# prints what each device held before and after.
+
+
+# %%
+def deal(blocks, mesh=line):
+    """One array, of which the k-th device of the mesh holds blocks[k]."""
+    return jax.device_put(np.concatenate(blocks, dtype=np.float32), NamedSharding(mesh, P(mesh.axis_names)))
+
+
+def on_each_device(body, mesh=line):
+    spec = P(mesh.axis_names)  # The first dimension, split over every axis.
+    return jax.jit(jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec))
+
+
+def play(body, blocks, mesh=line):
+    result = on_each_device(body, mesh)(deal(blocks, mesh))
+    for device, before, shard in zip(mesh.devices.flat, blocks, result.addressable_shards, strict=True):
+        print(f"device {device.id}:  {before!s:16} ->  {np.asarray(shard.data, dtype=int).tolist()}")
+
+
+one_each = [[10], [20], [30], [40]]
+
+play(lambda block: block + 1, one_each)
+
+# %% [markdown]
+# No collective yet: every device worked alone.
+#
+# To watch data move we will picture the devices on a **ring**, where each has a link to the next and the last has one
+# to the first. In one **hop**, all the devices send at the same time. Real networks have more links than this, and
+# [lesson 11](11_what_it_costs.ipynb) comes to them, but a ring is enough to count bytes.
+#
+# ## Permute: hand your block to one other device
+#
+# The simplest collective is a **collective-permute**, or *permute*. You list (source, target) pairs, and each source
+# sends its whole block to its target.
+#
+# The player below has just made the one hop that this takes. Each column is a device, and each number keeps the colour
+# of the device that it came from. Step back, and then forward again.
+
+# %%
+sl.widgets.collective("collective-permute", hop=1)
+
+# %% [markdown]
+# In JAX it is `lax.ppermute`. The numbers in the pairs are places along the axis.
+
+# %%
+to_the_next = [(0, 1), (1, 2), (2, 3), (3, 0)]
+
+play(lambda block: lax.ppermute(block, "x", to_the_next), one_each)
+
+# %% [markdown]
+# **Its job:** to talk to a neighbour, as when one stage of a pipeline feeds the next. It is also what the other four
+# can be built from, since every hop on the ring is a permute.
+#
+# ## All-gather: everyone gets everything
+#
+# In an **all-gather**, each device starts with one piece and ends with all of them, in order.
+#
+# **Predict.** A device can send only to the next one. How many hops until all four have everything?
+
+# %%
+sl.widgets.collective("all-gather", hop=1)
+
+# %% [markdown]
+# Three. Step through the other two: each device lacks three pieces, and receives one at each hop, while it passes on
+# the one that it received before. No link is ever idle.
+#
+# In JAX it is `lax.all_gather`. With `tiled=True` the blocks are joined end to end, as by `np.concatenate`. Without it
+# they are stacked along a new dimension, as by `np.stack`.
+
+# %%
+print("tiled=True")
+play(lambda block: lax.all_gather(block, "x", tiled=True), one_each)
+print("without it")
+play(lambda block: lax.all_gather(block, "x"), one_each)
+
+# %% [markdown]
+# **Its job:** to turn a sharded array into a replicated one. A model whose weights are stored sharded gathers each
+# layer's just before it uses them.
+#
+# ## Reduce-scatter: add up, and keep one piece each
+#
+# The next two collectives do arithmetic. To **reduce** is to combine many numbers into one, usually by adding. Suppose
+# that each device has computed a gradient on its own examples. The four have the same shape and different values, and
+# what you want is their sum, element by element.
+#
+# In a **reduce-scatter**, that sum is cut into pieces, and the *k*-th device ends with the *k*-th piece.
+#
+# **Predict.** The devices hold `[1, 2, 3, 4]`, `[2, 4, 6, 8]`, `[3, 6, 9, 12]` and `[4, 8, 12, 16]`. What does device 0
+# end with?
+
+# %%
+sl.widgets.collective("reduce-scatter")
+
+# %% [markdown]
+# It ends with 1 + 2 + 3 + 4 = 10, the sum of everyone's first piece. Play it, and follow the top row. That sum starts
+# on device 1 and travels round the ring, and each device adds its own piece before passing it on. Here it is after two
+# hops, on device 3, as 2 + 3 + 4 = 9.
+
+# %%
+sl.widgets.collective("reduce-scatter", hop=2).picture
+
+# %% [markdown]
+# The other three sums are on their way at the same time. What crosses a link in one hop is never more than one piece,
+# however many numbers have gone into it.
+#
+# In JAX it is `lax.psum_scatter`. It cuts along dimension 0 unless you give another `scatter_dimension`. With
+# `tiled=True` that dimension gets four times shorter; without it, the dimension must have length 4, and is dropped.
+
+# %%
+gradients = [[1, 2, 3, 4], [2, 4, 6, 8], [3, 6, 9, 12], [4, 8, 12, 16]]
+
+play(lambda block: lax.psum_scatter(block, "x", tiled=True), gradients)
+
+# %% [markdown]
+# **Its job:** to finish a sum and leave it sharded. If each device stores only a part of the weights, it needs only
+# that part of the summed gradient.
+#
+# ## All-reduce: add up, and everyone gets the sum
+#
+# In an **all-reduce**, every device ends with the whole sum. In JAX it is `lax.psum`, and `lax.pmean`, `lax.pmax` and
+# `lax.pmin` are all-reduces too.
+
+# %%
+play(lambda block: lax.psum(block, "x"), gradients)
+
+# %% [markdown]
+# **Its job:** to finish a sum and leave it replicated. If every device has a copy of the weights, every device needs
+# the whole gradient. It is also how `by_rows.sum()` got its answer in lesson 1.
+#
+# **Predict.** You can build an all-reduce from two collectives that you have met. Which two, and how many hops will
+# that take?
+
+# %%
+sl.widgets.collective("all-reduce", hop=3)
+
+# %% [markdown]
+# Six hops, and the player stands after the third. Each device holds one finished piece of the sum, just as after a
+# reduce-scatter. Step on: the last three hops pass those pieces round.
+#
+# > **all-reduce = reduce-scatter, then all-gather**
+
+
+# %%
+def in_two_steps(block):
+    piece = lax.psum_scatter(block, "x", tiled=True)
+    return lax.all_gather(piece, "x", tiled=True)
+
+
+play(in_two_steps, gradients)
+
+# %% [markdown]
+# So an all-reduce sends twice what a reduce-scatter does. If each device goes on to use only its own piece of the sum,
+# the second half was wasted.
+#
+# ## All-to-all: everyone has something for everyone
+#
+# In an **all-to-all**, each device cuts its block into one piece for each device, and sends the *k*-th piece to the
+# *k*-th device. Nothing is added and nothing is copied.
+#
+# **Predict.** Device 0 holds `[0, 1, 2, 3]`, device 1 holds `[10, 11, 12, 13]`, and so on. What does device 1 end with?
+
+# %%
+sl.widgets.collective("all-to-all")
+
+# %% [markdown]
+# It ends with everyone's second piece. In JAX it is `lax.all_to_all`, where `split_axis` is the dimension to cut, and
+# `concat_axis` the dimension along which to join the pieces that arrive.
+
+# %%
+counting = [[0, 1, 2, 3], [10, 11, 12, 13], [20, 21, 22, 23], [30, 31, 32, 33]]
+
+play(lambda block: lax.all_to_all(block, "x", split_axis=0, concat_axis=0, tiled=True), counting)
+
+# %% [markdown]
+# Read the four lines on the left as a matrix. Each device had a row of it, and now has a column.
+#
+# **Its job:** to move a split from one dimension to another. Here is the same thing on a real matrix, with specs that
+# say so. The numbers stay where they are in the array, and only the cuts turn.
+
+
+# %%
+@jax.jit
+@jax.shard_map(mesh=line, in_specs=P("x", None), out_specs=P(None, "x"))
+def rows_to_columns(block):
+    return lax.all_to_all(block, "x", split_axis=1, concat_axis=0, tiled=True)
+
+
+by_rows = jax.device_put(np.array(counting, dtype=np.float32), NamedSharding(line, P("x", None)))
+by_columns = rows_to_columns(by_rows)
+
+assert np.array_equal(by_rows, by_columns)
+sl.show(before=by_rows, after=by_columns)
+
+# %% [markdown]
+# ## Device groups
+#
+# So far all four devices took part together. On a mesh with several axes, a collective over one axis runs separately in
+# each **group**: the devices that differ *only* along that axis. The groups work at the same time, and nothing passes
+# between them.
+#
+# **Predict.** On `grid`, devices 0 and 1 are the first row (`dp` = 0), and devices 2 and 3 the second. They hold 10,
+# 20, 30 and 40. What does device 0 hold after a sum over `dp`?
+
+# %%
+for axes in ("dp", "tp", ("dp", "tp")):
+    print("psum over", axes)
+    play(lambda block, axes=axes: lax.psum(block, axes), one_each, grid)
+
+# %% [markdown]
+# It holds 10 + 30 = 40. "Over `dp`" does not mean "among the devices with the same `dp`". It means that `dp` is what
+# varies, just as `sum(axis=0)` in NumPy runs down a column. A tuple of axes makes larger groups.
+#
+# You need not take this on trust. `sl.inspect` compiles a function for the arguments that you give it, runs nothing,
+# and returns a **report** of the collectives in the compiled program.
+
+
+# %%
+def sum_over_dp(block):
+    return lax.psum(block, "dp")
+
+
+report = sl.inspect(on_each_device(sum_over_dp, grid), deal(gradients, grid))
+report
+
+# %% [markdown]
+# Each row of a report is one collective. It gives the kind, the axes and the groups; the **operand**, which is the
+# block that one device hands in, and the size of its result; the bytes that one device sends; how many times it runs;
+# and the line of your code that caused it. The same facts are in `report.collectives`, and each of those can be drawn.
+# A report has no values, so the picture calls device 0's block `x0`, and so on.
+
+# %%
+(all_reduce,) = report.collectives
+
+assert (all_reduce.kind, all_reduce.axes, all_reduce.groups) == ("all-reduce", ("dp",), ((0, 2), (1, 3)))
+sl.show(all_reduce)
+
+# %% [markdown]
+# ## The bytes that each one sends
+#
+# Links between chips are much slower than a chip's own memory, so the first thing to ask of a collective is how much it
+# sends. You have already counted it in the player. Let *n* be the number of devices in a group, and *B* the bytes of
+# the block that one device hands in.
+#
+# | Collective | One device sends | which is |
+# |---|---|---|
+# | permute | its block, once | *B* |
+# | all-gather | a whole block, at each of *n* − 1 hops | (*n* − 1) × *B* |
+# | reduce-scatter | one *n*-th of a block, at each of *n* − 1 hops | (*n* − 1)/*n* × *B* |
+# | all-reduce | that, and as much again to gather the pieces | 2 × (*n* − 1)/*n* × *B* |
+# | all-to-all | every piece but its own | (*n* − 1)/*n* × *B* |
+#
+# Wherever this workbook says that a program *sends* so many bytes, it means this count, for one device. (For an
+# all-to-all it leaves out the pieces that a device only passes along for others, which is why the player's links
+# carried more.)
+#
+# **Predict.** Four devices each hand in a block of 1 MiB. Rank the five from cheapest to dearest.
+
+# %%
+bodies = {
+    "permute": lambda block: lax.ppermute(block, "x", to_the_next),
+    "all-gather": lambda block: lax.all_gather(block, "x", tiled=True),
+    "reduce-scatter": lambda block: lax.psum_scatter(block, "x", tiled=True),
+    "all-reduce": lambda block: lax.psum(block, "x"),
+    "all-to-all": lambda block: lax.all_to_all(block, "x", split_axis=0, concat_axis=0, tiled=True),
+}
+mebibyte_each = deal(np.ones((4, 512, 512)))
+
+sent = {name: sl.inspect(on_each_device(body), mebibyte_each).sent_bytes / 2**20 for name, body in bodies.items()}
+for name in sorted(sent, key=sent.get):
+    print(f"{name:15} {sent[name]:4} MiB")
+
+if jax.default_backend() == "cpu":  # A chip's compiler may swap one collective for another.
+    assert list(sent.values()) == [1, 3, 0.75, 1.5, 0.75]
+
+# %% [markdown]
+# Look at what happens to the table as *n* grows. An all-reduce never sends more than two blocks, whether there are 4
+# devices or 4,000. That is why training with a copy of the model on each device scales so well. An all-gather sends
+# *n* − 1 blocks, because its result is *n* times as large as its input.
+#
+# Do not conclude that gathering is dearer than scattering. The two are mirror images: gathering *into* an array of
+# 4 MiB sends 3 MiB, and so does reduce-scattering *from* one. Each sends (*n* − 1)/*n* of the larger of its two ends.
+#
+# ## A common mistake: taking `psum` for `sum`
+#
+# Each device has the losses of two examples, and you want the total of all eight.
+#
+# **Predict.** Does this print 36?
+
+# %%
+losses = [[1, 2], [3, 4], [5, 6], [7, 8]]
+
+play(lambda block: lax.psum(block, "x"), losses)
+
+# %% [markdown]
+# No, and there is no error to tell you so. `psum` adds *across devices*, element by element, and never within a block.
+# Its result has the shape of its input. A total takes both kinds of sum, and there are three ways to get it.
+
+
+# %%
+def gather_then_sum(block):
+    return lax.all_gather(block, "x", tiled=True).sum(keepdims=True)
+
+
+def psum_then_sum(block):
+    return lax.psum(block, "x").sum(keepdims=True)
+
+
+def sum_then_psum(block):
+    return lax.psum(block.sum(keepdims=True), "x")
+
+
+play(sum_then_psum, losses)
+
+# %% [markdown]
+# **Predict.** All three give the same total. With 1,000 losses on each device, how many bytes does each way send?
+
+# %%
+many_losses = deal(np.ones((4, 1000)))
+
+ways = {way.__name__: on_each_device(way) for way in (gather_then_sum, psum_then_sum, sum_then_psum)}
+reports = {name: sl.inspect(way, many_losses) for name, way in ways.items()}
+for name, way in ways.items():
+    print(f"{name:16} gives {np.asarray(way(many_losses))[0]:.0f} and sends {reports[name].sent_bytes:6,} B")
+
+if jax.default_backend() == "cpu":
+    assert [each.sent_bytes for each in reports.values()] == [12_000, 6_000, 6]
+
+# %% [markdown]
+# The same answer, for 12,000 bytes or for 6. No test of the values would tell these apart, which is why it pays to look
+# at a program's traffic. Two habits go a long way: **shrink the data before you send it**, and **never gather what you
+# are only going to add up**.
+#
+# ## Exercises
+#
+# Replace each `...` and run the cell. If you are stuck, run `sl.exercise("02-name-the-collective").hint()` with that
+# exercise's id, once for each hint; `.explain()` gives a worked solution.
+#
+# ### Exercise 2.1: Name the collective
+#
+# An 8 × 8 matrix lies on `line`. Name the one collective that does each job with the fewest bytes, as a string such as
+# `"reduce-scatter"`. The check asks the compiler which it would choose.
+#
+# | | The matrix is split by | You want |
+# |---|---|---|
+# | a | rows | the maximum of each column, on every device |
+# | b | columns | the same matrix, split by rows |
+# | c | rows | the matrix moved down by two rows, with zeros coming in at the top, still split by rows |
+# | d | columns | the whole matrix on every device |
+
+# %% tags=["exercise"]
+jobs = {"a": ..., "b": ..., "c": ..., "d": ...}
+
+sl.exercise("02-name-the-collective").check(jobs)
+
+# %% [markdown]
+# ### Exercise 2.2: Inside a group
+#
+# The devices of `grid` hold these blocks:
+#
+# | | `tp` = 0 | `tp` = 1 |
+# |---|---|---|
+# | `dp` = 0 | `[1, 2]` | `[3, 4]` |
+# | `dp` = 1 | `[5, 6]` | `[7, 8]` |
+#
+# What does each call return on the device that holds `[3, 4]`? Each starts from the blocks above. Give lists.
+
+# %% tags=["exercise"]
+holds = {
+    "psum": ...,  # lax.psum(block, "dp")
+    "all_gather": ...,  # lax.all_gather(block, "tp", tiled=True)
+    "psum_scatter": ...,  # lax.psum_scatter(block, "tp", tiled=True)
+    "all_to_all": ...,  # lax.all_to_all(block, "dp", split_axis=0, concat_axis=0, tiled=True)
+}
+
+sl.exercise("02-inside-a-group").check(holds)
+
+# %% [markdown]
+# ### Exercise 2.3: Count the bytes
+#
+# Each device of `grid` has a block of type `float32[64,32]`. How many KiB does one device send in each of these?
+
+# %% tags=["exercise"]
+kib_sent = {
+    "all-gather": ...,  # over ("dp", "tp")
+    "all-reduce": ...,  # over "dp"
+    "reduce-scatter": ...,  # over "tp"
+}
+
+sl.exercise("02-count-the-bytes").check(kib_sent)
+
+# %% [markdown]
+# ### Exercise 2.4: Centre a batch
+#
+# In the last three exercises you write a body. The check runs it on `line` with `on_each_device`, on random numbers of
+# its own, and then holds it to a **budget**: the most bytes that one device may send. You can try yours with `play`.
+#
+# A batch of shape `(64, 8)` is split by rows, so a block is `float32[16,8]`. From every row, subtract the mean of all
+# 64 rows, as `batch - batch.mean(axis=0)` would, and return the device's own 16 rows. Budget: 48 B.
+
+
+# %% tags=["exercise"]
+def centre(block):
+    return ...
+
+
+sl.exercise("02-centre-a-batch").check(centre)
+
+# %% [markdown]
+# ### Exercise 2.5: Reverse an array
+#
+# An array of 32 numbers is split over `line`, so a block is `float32[8]`. Return the device's block of the reversed
+# array, `numbers[::-1]`. Budget: 32 B.
+
+
+# %% tags=["exercise"]
+def reverse(block):
+    return ...
+
+
+sl.exercise("02-reverse-an-array").check(reverse)
+
+# %% [markdown]
+# ### Exercise 2.6: The same result for a quarter of the bytes
+#
+# Each device has a gradient, `float32[8,32]`, and looks after 8 columns of the weights: the first device the first 8,
+# and so on. It needs the mean of the four gradients, in its own columns only. This body is right, but sends 3 KiB.
+
+
+# %%
+def wasteful_share(block):
+    mean = lax.all_gather(block, "x").mean(axis=0)
+    first_column = 8 * lax.axis_index("x")  # axis_index is this device's place along x.
+    return lax.dynamic_slice_in_dim(mean, first_column, 8, axis=1)
+
+
+wasteful = sl.inspect(on_each_device(wasteful_share), deal(np.ones((4, 8, 32))))
+
+if jax.default_backend() == "cpu":
+    assert wasteful.sent_bytes == 3 * 1024
+wasteful
+
+# %% [markdown]
+# Write a body with the same `float32[8,8]` result. Budget: 768 B.
+
+
+# %% tags=["exercise"]
+def share_of_mean(block):
+    return ...
+
+
+sl.exercise("02-a-quarter-of-the-bytes").check(share_of_mean)
+
+# %%
+sl.tally("02")
+
+# %% [markdown]
+# ## Recap
+#
+# | Collective | In `jax.lax` | Its job | Blocks that one device sends |
+# |---|---|---|---|
+# | permute | `ppermute` | hand a block to one other device | 1 |
+# | all-gather | `all_gather` | sharded → replicated | *n* − 1 |
+# | reduce-scatter | `psum_scatter` | terms of a sum → the sum, sharded | (*n* − 1)/*n* |
+# | all-reduce | `psum`, `pmean` | terms of a sum → the sum, replicated | 2 × (*n* − 1)/*n* |
+# | all-to-all | `all_to_all` | split on one dimension → split on another | (*n* − 1)/*n* |
+#
+# - A collective over an axis runs in each group of *n* devices that differ only along that axis.
+# - An all-reduce is a reduce-scatter and then an all-gather.
+# - Programs with the same result can send very different amounts. `sl.inspect` tells you which you have written.
+#
+# In JAX's documentation: the [collectives tutorial](https://docs.jax.dev/en/latest/notebooks/shard_map.html#collectives-tutorial)
+# and the [parallel operators of `jax.lax`](https://docs.jax.dev/en/latest/jax.lax.html#parallel-operators).
+#
+# Next, [lesson 3](03_pmap.ipynb) puts the all-reduce to work in a training step, with `pmap`.
