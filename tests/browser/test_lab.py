@@ -99,8 +99,8 @@ def choose(widget, label, option):
     return lambda: control.locator("select").select_option(label=option.replace(" ", "\xa0"))
 
 
-def click(widget, name, nth=0):
-    return widget.get_by_role("button", name=name, exact=True).nth(nth).click
+def click(widget, name):
+    return widget.get_by_role("button", name=name, exact=True).click
 
 
 def slide(widget, label, key):
@@ -134,8 +134,8 @@ def test_collective_player(live):
 
 def test_reshard_explorer(live):
     widget = explorer(live, "reshard")
-    change(widget, click(widget, "unreduced"), "all-reduce over x")
-    change(widget, click(widget, "sharded", 1), 'jax.reshard(before, P("x", None))')
+    change(widget, choose(widget, "from", "unreduced"), "all-reduce over x")
+    change(widget, choose(widget, "to", "sharded"), 'jax.reshard(before, P("x", None))')
 
 
 def test_matmul_explorer_is_busy_while_it_compiles(live):

@@ -22,7 +22,7 @@ class _Ring:
     def hop(
         self, caption: str, routes: Callable[[int], list[tuple[int, int]]], *, keeps: bool = False, adds: bool = False
     ) -> None:
-        """All devices send at once. `routes(device)` lists its slots that leave, each with the slot that it lands in."""
+        """All devices send at once. `routes(device)` lists its slots that leave, each with where it lands."""
         moves = []
         for device, slots in enumerate(self.held):
             for slot, to_slot in routes(device):

@@ -10,7 +10,7 @@ from shardlens.views.canvas import WIDTH, Box, Canvas, Point, column, row, words
 
 STRATEGY_NAMES = {"data": "data parallel", "fsdp": "FSDP", "tensor": "tensor parallel", "fsdp+tensor": "FSDP + tensor"}
 
-_PLOT = Box(0, 0, 330, 190)
+_PLOT = Box(0, 0, 326, 190)
 _AXIS_NAMES = {"batch": "batch (tokens in a step)", "width": "width"}
 _SHADE = palette.lighten(palette.BACKWARD, 0.88)
 
@@ -27,7 +27,8 @@ def _title(layer: Layer) -> str:
 
 def _setting(layer: Layer) -> str:
     batch, width = int(layer.batch), int(layer.width)
-    return f"One layer, forward and backward, in bfloat16: {batch:,} tokens, width {width:,} → {EXPANSION * width:,} → {width:,}."
+    widths = f"{width:,} → {EXPANSION * width:,} → {width:,}"
+    return f"One layer, forward and backward, in bfloat16: {batch:,} tokens, width {widths}."
 
 
 def _verdict(cost: LayerCost) -> str:
@@ -49,8 +50,8 @@ def _transfers(cost: LayerCost) -> list[str]:
 def _crossing(sweep: Sweep) -> str:
     if sweep.crossover:
         return f"Communication overtakes below a {sweep.name} of {_count(sweep.crossover)}."
-    first = sweep.costs[0]
-    return f"{'Communication' if first.communication > first.compute else 'Compute'} takes longer at every {sweep.name} here."
+    longer = "Communication" if sweep.costs[0].communication > sweep.costs[0].compute else "Compute"
+    return f"{longer} takes longer at every {sweep.name} here."
 
 
 def _pen(canvas: Canvas, points: Sequence[Point], name: str) -> None:
@@ -71,7 +72,7 @@ def _bars(cost: LayerCost) -> Canvas:
         canvas.text(34, y, name)
         bar = canvas.box(Box(136, y - 6, max(1, 300 * seconds / longest), 12), fill=colour)
         canvas.text(bar.right + 6, y, format_seconds(seconds))
-    canvas.text(520, 10, _verdict(cost), bold=True)
+    canvas.place(words(_verdict(cost), bold=True, width=WIDTH - 520), 520, 4)
     return canvas
 
 
@@ -79,25 +80,25 @@ def _chart(sweep: Sweep, cost: LayerCost) -> Canvas:
     canvas, plot = Canvas(), _PLOT
     times = [seconds for one in sweep.costs for seconds in (one.compute, one.communication)]
     lowest, highest = math.floor(math.log10(min(times))), math.floor(math.log10(max(times))) + 1
-    first, last = math.log2(sweep.values[0]), math.log2(sweep.values[-1])
+    first, last = math.log10(sweep.values[0]), math.log10(sweep.values[-1])
 
     def x_of(value: float) -> float:
-        return plot.width * (math.log2(value) - first) / (last - first)
+        return plot.width * (math.log10(value) - first) / (last - first)
 
     def y_of(seconds: float) -> float:
         return plot.height * (highest - math.log10(seconds)) / (highest - lowest)
 
-    canvas.text(-50, -20, _crossing(sweep))
+    canvas.text(-68, -20, _crossing(sweep))
     if sweep.costs[0].communication > sweep.costs[0].compute:
         canvas.box(plot._replace(width=x_of(sweep.crossover or sweep.values[-1])), fill=_SHADE)
     for power in range(lowest, highest + 1, 1 + (highest - lowest) // 8):
         y = y_of(10.0**power)
         canvas.line([(0, y), (plot.width, y)], colour=palette.RULE, line=0.5)
         canvas.text(-6, y, format_seconds(float(f"1e{power}")), size=10.5, colour=palette.MUTED, align="right")
-    for power in range(math.ceil(first), math.floor(last + 1e-9) + 1, math.ceil((last - first) / 4 - 1e-9)):
-        x = x_of(2**power)
+    for power in range(math.ceil(first), math.floor(last) + 1):
+        x, tick = x_of(10**power), f"{10 ** (power % 3)}{('', 'k', 'M', 'G')[power // 3]}"
         canvas.line([(x, plot.bottom), (x, plot.bottom + 4)])
-        canvas.text(x, plot.bottom + 14, f"{2**power:,}", size=10.5, colour=palette.MUTED, align="centre")
+        canvas.text(x, plot.bottom + 14, tick, size=10.5, colour=palette.MUTED, align="centre")
     canvas.text(plot.width / 2, plot.bottom + 32, _AXIS_NAMES[sweep.name], size=11, align="centre")
     canvas.box(plot, stroke=palette.FAINT)
     now = x_of(getattr(cost.layer, sweep.name))
@@ -106,7 +107,7 @@ def _chart(sweep: Sweep, cost: LayerCost) -> Canvas:
         points = [(x_of(v), y_of(getattr(one, name))) for v, one in zip(sweep.values, sweep.costs, strict=True)]
         _pen(canvas, points, name)
         _dot(canvas, now, y_of(getattr(cost, name)), name)
-    canvas.reserve(Box(-52, -28, plot.width + 84, 1))
+    canvas.reserve(Box(-68, -28, plot.width + 84, 1))
     return canvas
 
 

@@ -14,7 +14,7 @@ class _Grid:
     """A column of slots for each device, with room for a link on both sides of each."""
 
     def __init__(self, devices: int) -> None:
-        self.width = 640 if devices <= 4 else WIDTH
+        self.width = 660 if devices <= 4 else WIDTH - 2
         self.cell = min(84, 0.52 * self.width / (devices + 1))
         self.gap = min(96, (self.width - devices * self.cell) / (devices + 1))
         self.left = (self.width - devices * self.cell - (devices - 1) * self.gap) / 2
@@ -116,7 +116,7 @@ def draw_frame(run: RingRun, hop: int) -> Canvas:
     canvas.text(0, bottom + 16, _tally(run, hop))
     key = "Each column is a device. The numbers under a value say whose inputs are in it; bold has just arrived."
     canvas.text(0, bottom + 36, key, size=11, colour=palette.MUTED)
-    canvas.reserve(Box(0, 0, grid.width, bottom + 42))
+    canvas.reserve(Box(-1, 0, grid.width, bottom + 42))
     return canvas
 
 

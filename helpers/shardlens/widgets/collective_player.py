@@ -54,12 +54,14 @@ def collective(kind: str = "all-gather", *, devices: int = 4, hop: int = 0) -> E
     hops = ipywidgets.IntSlider(hop, max=last, description="hop", style={"description_width": "initial"})
     play = ipywidgets.Play(value=hop, max=last, interval=1400, show_repeat=False)
     ipywidgets.jslink((hops, "value"), (play, "value"))
+    play.layout.width, hops.layout.margin = "90px", "2px 12px"
     back, forward = (ipywidgets.Button(description=text, layout={"width": "auto"}) for text in ("‹ Back", "Next ›"))
     back.on_click(lambda _: setattr(hops, "value", hops.value - 1))
     forward.on_click(lambda _: setattr(hops, "value", hops.value + 1))
 
     def adjust(changed: str) -> None:
         if changed != "hop":
+            play.set_trait("playing" if play.has_trait("playing") else "_playing", False)  # ipywidgets 8, or 7
             hops.value = play.value = 0
             hops.max = play.max = _run(kinds.value, sizes.value).hops
         back.disabled, forward.disabled = hops.value == 0, hops.value == hops.max

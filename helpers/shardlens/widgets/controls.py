@@ -22,12 +22,11 @@ def dropdown(label: str, options: Mapping[str, Any], value: Any) -> ipywidgets.D
     )
 
 
-def buttons(options: Mapping[str, Any], value: Any, label: str = "") -> ipywidgets.ToggleButtons:
+def buttons(options: Mapping[str, Any], value: Any) -> ipywidgets.ToggleButtons:
     return ipywidgets.ToggleButtons(
-        description=label,
         options=list(options.items()),
         value=value,
-        style={"button_width": "auto", "description_width": "34px"},
+        style={"button_width": "auto"},
         layout={"margin": _MARGIN},
     )
 

@@ -49,7 +49,7 @@ def cost(target: str = "v5e:4x4", *, strategy: str = "data", batch: int = 4096, 
     if first.size == 1:
         raise ShardlensError(f'The slice {first} has one chip, and so no communication. Try "v5e:4x4".')
     strategy = one_of("strategy", strategy, STRATEGIES)
-    batch, width = whole_number("batch", batch, 1, 2**30), whole_number("width", width, 1, 2**20)
+    batch, width = whole_number("batch", batch, 1, 2**26), whole_number("width", width, 1, 2**17)
 
     def shapes_of(chip: str) -> dict[str, tuple[int, ...]]:
         shapes = {*_SHAPES[CHIPS[chip].dimensions], *([first.shape] if chip == first.chip.name else [])}

@@ -28,7 +28,8 @@ _FOR_SCREEN_READERS = "position:absolute;width:1px;height:1px;overflow:hidden;cl
 # The old state fades only if the new one takes long enough to notice.
 _STYLE = (
     "<style>@keyframes shardlens-wait{from{opacity:0}}.shardlens-busy{animation:shardlens-wait .15s step-end}"
-    ".shardlens-stale{opacity:.35;transition:opacity .1s .15s}</style>"
+    ".shardlens-stale{opacity:.35;transition:opacity .1s .15s}"
+    ".shardlens-explorer .widget-toggle-button.mod-active{box-shadow:inset 0 -2px currentColor}</style>"
 )
 
 
@@ -87,10 +88,10 @@ class Explorer:
         self._page = ipywidgets.HTML(layout={"max_width": "100%"})
         rows = [*rows[:-1], [*rows[-1], self._status]] if busy else rows
         bars = [ipywidgets.HBox(list(row), layout={"flex_flow": "row wrap", "align_items": "center"}) for row in rows]
-        self._box = ipywidgets.VBox([*bars, self._image, self._page], layout={"max_width": "900px"})
+        style = ipywidgets.HTML(_STYLE, layout={"display": "none"})
+        self._box = ipywidgets.VBox([style, *bars, self._image, self._page], layout={"max_width": "900px"})
         self._box.add_class("shardlens-explorer")
         self._scene = self._current_scene()
-        self._show()
         for name, control in self.controls.items():
             control.observe(lambda change, name=name: self._changed(name), "value")
 
@@ -118,7 +119,7 @@ class Explorer:
             yield
             return
         self._status.value = (
-            f'{_STYLE}<span class="shardlens-busy"><progress style="width:36px"></progress> {self._busy}</span>'
+            f'<span class="shardlens-busy"><progress style="width:36px"></progress> {self._busy}</span>'
         )
         for part in (self._image, self._page):
             part.add_class("shardlens-stale")
@@ -161,6 +162,7 @@ class Explorer:
         )
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        self._show()
         note = words(
             f"▶ This is a picture of a widget. Run the cell to {self._invitation}.", size=11, colour=palette.MUTED
         )

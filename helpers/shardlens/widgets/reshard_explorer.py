@@ -10,7 +10,7 @@ from shardlens.api.inspection import inspect
 from shardlens.runtime.shards import layout_of
 from shardlens.views.exchange import draw_reshard, traffic_text
 from shardlens.widgets.compilers import DEVICES, compiler_control, mesh_of_four, require_compiler
-from shardlens.widgets.controls import buttons, dropdown, one_of
+from shardlens.widgets.controls import dropdown, one_of
 from shardlens.widgets.explorer import Explorer, Scene
 
 STATES = {
@@ -37,7 +37,7 @@ def _scene(mesh: jax.sharding.Mesh, source: str, to: str, side: int, target: str
     spec, spelt = STATES[to]
     with jax.set_mesh(mesh):
         before = _example(source, side)
-        move = jax.jit(lambda x: jax.reshard(x, spec))
+        move = jax.jit(lambda x: jax.reshard(x, spec), out_shardings=spec)
         report = inspect(move, before, target=target or None)
         layouts = layout_of(before), layout_of(move(before))
     return Scene(
@@ -58,10 +58,10 @@ def reshard(source: str = "sharded", to: str = "replicated", *, target: str | No
     mesh = mesh_of_four({"x": DEVICES}, AxisType.Explicit)
     states = {name.replace("-", " by "): name for name in STATES}
     controls = {
-        "source": buttons(states, source, "from"),
-        "to": buttons(states, to, "to"),
+        "source": dropdown("from", states, source),
+        "to": dropdown("to", states, to),
         "side": dropdown("size", _SIDES, 4),
         "target": compiler_control(target),
     }
-    rows = [[controls[name] for name in names] for names in (["source"], ["to"], ["side", "target"])]
+    rows = [[controls[name] for name in names] for names in (["source", "to"], ["side", "target"])]
     return Explorer(partial(_scene, mesh), controls, rows, invitation="try any pair of states", busy="Compiling…")

@@ -18,7 +18,7 @@ from shardlens.widgets.specs import Entry, Spec, entries_over, entry_code, read_
 
 MOST_AXES = MOST_DIMENSIONS = 4
 
-_MESHES = [
+MESHES = [
     Mesh(("dp", "tp"), (2, 2)),
     Mesh(("x",), (4,)),
     Mesh(("x",), (8,)),
@@ -27,7 +27,7 @@ _MESHES = [
     Mesh(("dp", "tp"), (3, 2)),
     Mesh(("x", "y", "z"), (2, 2, 2)),
 ]
-_SHAPES = [(8, 8), (8,), (4, 4), (6, 8), (2, 4, 4), (1024, 4096)]
+SHAPES = [(8, 8), (8,), (4, 4), (6, 8), (2, 4, 4), (1024, 4096)]
 
 
 def _read_mesh(mesh: object) -> Mesh:
@@ -55,8 +55,9 @@ def _code(mesh: Mesh, spec: Spec, shape: tuple[int, ...]) -> str:
     made = f"jax.make_mesh({sizes}, {names}, devices=jax.devices()[:{mesh.size}])"
     if mesh.device_ids:
         made = f"jax.sharding.Mesh(np.take(jax.devices(), {list(mesh.device_ids)}).reshape{sizes}, {names})"
+    needs = f"  # needs {mesh.size} devices" if mesh.size > 4 else ""
     return (
-        f"mesh = {made}\n"
+        f"mesh = {made}{needs}\n"
         f'x = np.arange({math.prod(shape)}, dtype="float32").reshape{tuple_code(shape)}\n'
         f"x = jax.device_put(x, NamedSharding(mesh, {spec_code(spec)}))"
     )
@@ -81,14 +82,14 @@ def sharding(
     `mesh` is a JAX mesh or sizes by name, by default `{"dp": 2, "tp": 2}`. `spec` by default splits the first
     dimension over the first axis. No devices are needed.
     """
-    first, shape = _MESHES[0] if mesh is None else _read_mesh(mesh), _read_shape(shape)
+    first, shape = MESHES[0] if mesh is None else _read_mesh(mesh), _read_shape(shape)
     chosen = read_spec("spec", jax.P(first.axes[0]) if spec is None else spec, first.axes, len(shape))
 
     def options(mesh: Mesh) -> dict[str, Entry]:
         return {entry_code(entry): entry for entry in entries_over(mesh.axes)}
 
-    meshes = dropdown("mesh", {f"{m}{' (your order)' * bool(m.device_ids)}": m for m in [first, *_MESHES]}, first)
-    shapes = dropdown("shape", {str(one): one for one in [shape, *_SHAPES]}, shape)
+    meshes = dropdown("mesh", {f"{m}{' (your order)' * bool(m.device_ids)}": m for m in [first, *MESHES]}, first)
+    shapes = dropdown("shape", {str(one): one for one in [shape, *SHAPES]}, shape)
     dimensions = [
         dropdown(f"split dimension {dim} over", options(first), chosen[dim] if dim < len(chosen) else ())
         for dim in range(MOST_DIMENSIONS)

@@ -31,7 +31,8 @@ def read_spec(name: str, spec: object, axes: Sequence[str], rank: int) -> Spec:
     for entry in entries:
         if entry not in entries_over(axes):
             raise ShardlensError(
-                f"{name} cannot split a dimension over {entry!r:.60}. Name each axis once, from {', '.join(map(repr, axes))}."
+                f"{name} cannot split a dimension over {entry!r:.60}. "
+                f"Name each axis once, from {', '.join(map(repr, axes))}."
             )
     return tuple((entries + [()] * rank)[:rank])
 

@@ -1,0 +1,100 @@
+import re
+from itertools import product
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import shardlens as sl
+from shardlens.widgets import compilers
+from shardlens.widgets.reshard_explorer import STATES
+
+TYPES = {
+    "replicated": "float32[4,4]",
+    "sharded": "float32[4@x,4]",
+    "sharded-columns": "float32[4,4@x]",
+    "reduced": "float32[4,4]{R:x}",
+    "unreduced": "float32[4,4]{U:x}",
+}
+
+
+def labels(explorer):
+    return [label.text for label in explorer.picture.labels]
+
+
+def kinds(explorer):
+    return re.findall(r"^  ([a-z-]+) over", repr(explorer), re.MULTILINE)
+
+
+def cpu_choice(source, to):
+    if source == to or source in ("replicated", "reduced") or to == "unreduced":
+        return []
+    if source == "unreduced":
+        return ["all-reduce"]
+    return ["all-to-all" if to.startswith("sharded") else "all-gather"]
+
+
+@pytest.mark.parametrize(("source", "to"), list(product(STATES, repeat=2)))
+def test_every_reshard_shows_both_types_and_the_compilers_choice(source, to):
+    explorer = sl.widgets.reshard(source, to)
+    assert {f"before: {TYPES[source]}", f"after: {TYPES[to]}"} <= set(labels(explorer))
+    assert kinds(explorer) == cpu_choice(source, to)
+    assert "\nXLA for CPU" in repr(explorer)
+    assert eval(re.search(r"jax.reshard\(before, (.*)\)", repr(explorer))[1]) == STATES[to][0]
+    assert explorer.picture.faults() == []
+
+
+def test_partial_values_add_up_to_the_same_array():
+    drawn = labels(sl.widgets.reshard("unreduced", "sharded"))
+    assert {"16", "32", "48", "64", "160"} <= set(drawn)
+    assert "sends 96 B" in drawn
+
+
+@pytest.mark.tpu
+def test_the_tpu_compiler_is_named_and_makes_its_own_choice():
+    explorer = sl.widgets.reshard("unreduced", "sharded", target="v5e:2x2")
+    explorer.controls["side"].value = 1024
+    assert "libtpu for v5e:2x2 chose" in repr(explorer)
+    assert kinds(explorer) == ["reduce-scatter"]
+    explorer.controls["target"].value = ""
+    assert kinds(explorer) == ["all-reduce"]
+    assert "libtpu for v5e:2x2 chose" in repr(sl.widgets.matmul(target="v5e"))
+
+
+def test_without_libtpu_the_tpu_compiler_says_how_to_get_it(monkeypatch):
+    monkeypatch.setattr(compilers, "has_libtpu", lambda: False)
+    explorer = sl.widgets.reshard()
+    explorer.controls["target"].value = "v5e:2x2"
+    assert "pip install" in repr(explorer)
+    explorer.controls["target"].value = ""
+    assert kinds(explorer) == ["all-gather"]
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "out", "expected"),
+    [
+        (P("dp"), P(None, "tp"), None, []),
+        (P(None, "tp"), P("tp"), None, ["all-reduce"]),
+        (P("dp"), P(None, "tp"), P("dp"), ["all-gather"]),
+        (P("dp", "tp"), P("tp"), P(), ["all-reduce", "all-gather"]),
+        (P(("tp", "dp")), P(), None, []),
+    ],
+)
+def test_a_matmul_shows_what_its_code_compiles_to(x, w, out, expected):
+    explorer = sl.widgets.matmul(x, w, out)
+    assert kinds(explorer) == expected
+    assert explorer.picture.faults() == []
+    code = repr(explorer)[repr(explorer).index("with jax.set_mesh") :]
+    names = {"jax": jax, "P": P, "AxisType": AxisType, "x": np.ones((128, 256), "f"), "w": np.ones((256, 512), "f")}
+    exec(code, names)
+    assert f"y: {sl.show(names['y']).text.split()[0]}" in labels(explorer)
+
+
+def test_a_matmul_is_legible_at_every_size():
+    explorer = sl.widgets.matmul(P(None, ("dp", "tp")), P(("tp", "dp")), P())
+    for _, sizes in explorer.controls["sizes"].options:
+        explorer.controls["sizes"].value = sizes
+        assert explorer.picture.faults() == []
+        assert f"y: float32[{sizes[0]},{sizes[2]}]" in labels(explorer)

@@ -1,0 +1,117 @@
+import dataclasses
+
+import jax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardlens as sl
+from shardlens.analysis.layer import estimate_layer, sweep
+from shardlens.model.chips import CHIPS, Slice
+from shardlens.model.layer import STRATEGIES, Layer
+
+
+def real_step(layer):
+    """The report of the step that the explorer models, in float32, as the CPU compiler widens bfloat16 traffic."""
+    mesh = jax.make_mesh((layer.dp, layer.tp), ("dp", "tp"), (AxisType.Auto,) * 2, devices=jax.devices()[:8])
+    fsdp = "dp" if layer.strategy.startswith("fsdp") else None
+    specs = P("dp"), P(fsdp, "tp"), P("tp", fsdp)
+
+    @jax.shard_map(mesh=mesh, in_specs=(*specs, P("dp")), out_specs=(P("dp"), *specs))
+    def step(x, up, down, dy):
+        def product(a, w, axis):
+            return a @ (jax.lax.all_gather(w, "dp", axis=axis, tiled=True) if fsdp else w)
+
+        def forward(x, up, down):
+            gathering_again = jax.checkpoint(product, static_argnums=2, prevent_cse=True)
+            return jax.lax.psum(gathering_again(gathering_again(x, up, 0), down, 1), "tp")
+
+        y, backward = jax.vjp(forward, x, up, down)
+        return y, *backward(dy)
+
+    batch, width = layer.batch, layer.width
+    shapes = (batch, width), (width, 4 * width), (4 * width, width), (batch, width)
+    placed = zip(shapes, (*specs, P("dp")), strict=True)
+    arguments = [jax.ShapeDtypeStruct(shape, "float32", sharding=NamedSharding(mesh, spec)) for shape, spec in placed]
+    return sl.read(jax.jit(step).lower(*arguments).as_text()), sl.inspect(step, *arguments)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_model_counts_the_work_and_traffic_of_a_real_step(strategy):
+    layer = Layer(Slice.parse("v5e:2x4"), strategy, 8192, 2048)
+    estimate, (written, compiled) = estimate_layer(layer), real_step(layer)
+    real = sorted((c.kind, *c.axes) for c in written.collectives if c.sent_bytes)
+    assert sorted((t.kind, t.axis) for t in estimate.transfers for _ in range(t.count)) == real
+    assert estimate.communication == pytest.approx(written.cost("v5e:2x4").communication / 2)
+    assert estimate.compute == pytest.approx(compiled.cost("v5e:2x4").compute)
+
+
+def test_the_crossover_of_data_parallelism_worked_by_hand():
+    # Per weight: 6 * batch / (64 * flops) against 2 * 2 bytes / (3 rings * 2 ways * link).
+    layer = Layer(Slice.parse("v5p:4x4x4"), "data", 4096, 8192)
+    assert sweep(layer, "batch", 256, 2**24).crossover == pytest.approx(64 * 4.59e14 / (9 * 9e10), rel=1e-5)
+    assert "Communication overtakes below a batch of 36,300." in repr(sl.widgets.cost("v5p:4x4x4"))
+
+
+@given(
+    st.sampled_from(list(CHIPS)),
+    st.sampled_from([2, 4, 16, 64, 256]),
+    st.sampled_from(STRATEGIES),
+    st.integers(8, 30),
+    st.integers(8, 20),
+    st.sampled_from(["batch", "width"]),
+)
+def test_communication_is_longer_exactly_below_the_crossover(chip, chips, strategy, batch, width, name):
+    layer = Layer(Slice.parse(chip, chips), strategy, 2**batch, 2**width)
+    found = sweep(layer, name, 1, 2**50)
+    waits = [cost.communication > cost.compute for cost in found.costs]
+    assert waits == [value < found.crossover if found.crossover else waits[0] for value in found.values]
+    if found.crossover:
+        there = estimate_layer(dataclasses.replace(layer, **{name: found.crossover}))
+        assert there.communication == pytest.approx(there.compute, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("target", "strategy", "batch", "width"),
+    [
+        ("v5e:2x2", "data", 4, 1),
+        ("v4:8x8x16", "fsdp+tensor", 2**26, 2**17),
+        ("v5e:1x2", "fsdp", 2**26, 2**17),
+        ("v6e:16x16", "tensor", 3, 192),
+    ],
+)
+def test_it_is_labelled_an_estimate_and_legible_at_the_extremes(target, strategy, batch, width):
+    picture = sl.widgets.cost(target, strategy=strategy, batch=batch, width=width).picture
+    assert picture.labels[0].text.startswith("Estimate, not a measurement")
+    assert picture.faults() == []
+
+
+def test_a_batch_that_cannot_be_split_explains_itself():
+    assert "Make the batch a multiple of 16" in repr(sl.widgets.cost(batch=100))
+
+
+def test_another_chip_keeps_the_number_of_chips():
+    explorer = sl.widgets.cost("v5e:8x8")
+    explorer.controls["chip"].value = "v5p"
+    assert "v5p:4x4x4" in repr(explorer)
+
+
+@pytest.mark.parametrize(
+    ("target", "says"),
+    [
+        ("v5e:1x1", "no links"),
+        ("v5e:1x4", "a line\nIts sides are lines of 4. The farthest two chips are 3 hops"),
+        ("v5e:4x8", "a grid\nIts sides are lines of 4 and lines of 8. The farthest two chips are 10 hops"),
+        ("v6e:8x16", "a cylinder"),
+        ("v5e:16x16", "a torus\nIts sides are rings of 16. The farthest two chips are 16 hops"),
+        ("v5p:2x2x4", "a grid"),
+        ("v5p:16x20x28", "a torus"),
+        ("v5e:256x256", "65,536 chips"),
+    ],
+)
+def test_a_slice_is_described_and_legible(target, says):
+    picture = sl.show(target)
+    assert says in picture.text
+    assert picture.faults() == []
