@@ -35,9 +35,9 @@ def test_lesson_is_solved_by_its_solutions_and_can_be_run_again(name):
     cells = [cell for cell in jupytext.read(SCRIPTS / f"{name}.py", fmt="py:percent").cells if cell.cell_type == "code"]
     first, again = [solved(cell) for cell in cells], copy.deepcopy(cells)
     # From the last cell to the first, so that every cell meets the names that later cells have bound.
+    for cell in again:
+        cell.id += "-again"
     notebook = new_notebook(cells=first + again[::-1])
-    for number, cell in enumerate(notebook.cells):
-        cell.id = f"cell-{number}"
     execute(notebook, JAX_PLATFORMS="cpu")
 
     first, again = notebook.cells[: len(cells)], notebook.cells[len(cells) :][::-1]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -36,8 +37,12 @@ class Prediction(Exercise):
     tolerance: float = 1e-6
     """Relative, for numbers."""
 
+    @cached_property
+    def _truth(self) -> Any:
+        return self.truth()
+
     def _judge(self, answer: Any) -> str:
-        truth = self.truth()
+        truth = self._truth
         listed = hasattr(truth, "collectives")
         ran = [(each.kind, frozenset(each.axes or ())) for each in truth.collectives] if listed else []
 
