@@ -36,5 +36,12 @@ def execute(notebook: nbformat.NotebookNode, **environment: str) -> None:
     client = NotebookClient(notebook, timeout=900, kernel_name="python3", record_timing=False, store_widget_state=False)
     client.km = client.create_kernel_manager()
     # A kernel named python3 that is installed for the user may belong to another Python.
-    client.km.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    client.km.kernel_spec.argv = [
+        sys.executable,
+        "-m",
+        "ipykernel_launcher",
+        "--log-level=ERROR",
+        "-f",
+        "{connection_file}",
+    ]
     client.execute(cwd=str(NOTEBOOKS), env=os.environ | environment)

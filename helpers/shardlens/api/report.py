@@ -139,7 +139,7 @@ class Report(Displayed):
         """Draw the collectives in program order, sized by bytes."""
         from shardlens.views.timeline import draw_timeline
 
-        return draw_timeline(self.program)
+        return draw_timeline(self.program, self.findings)
 
     def by_line(self) -> "Picture":
         """Draw the user's source with each line's traffic beside it."""

@@ -1,7 +1,7 @@
 """How sizes, times and counts are written everywhere."""
 
 
-def _three_digits(value: float) -> str:
+def three_digits(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
@@ -11,8 +11,8 @@ def format_bytes(size: float | None) -> str:
         return "unknown"
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if size >= 1 << power:
-            return f"{_three_digits(size / (1 << power))} {unit}"
-    return f"{_three_digits(size)} B"
+            return f"{three_digits(size / (1 << power))} {unit}"
+    return f"{three_digits(size)} B"
 
 
 def format_seconds(seconds: float | None) -> str:
@@ -21,8 +21,8 @@ def format_seconds(seconds: float | None) -> str:
         return "unknown"
     for scale, unit in ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs")):
         if seconds >= scale:
-            return f"{_three_digits(seconds / scale)} {unit}"
-    return f"{_three_digits(seconds * 1e9)} ns" if seconds else "0 s"
+            return f"{three_digits(seconds / scale)} {unit}"
+    return f"{three_digits(seconds * 1e9)} ns" if seconds else "0 s"
 
 
 def plural(count: int, noun: str) -> str:

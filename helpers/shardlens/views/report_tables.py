@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from shardlens.model.program import PAIRWISE, Collective, Finding, Program
 from shardlens.model.resources import Cost, Memory
 from shardlens.model.source import Source
-from shardlens.model.traffic import total, traffic_of
-from shardlens.model.units import format_bytes, format_seconds, plural
+from shardlens.model.traffic import Traffic, total, traffic_of
+from shardlens.model.units import format_bytes, format_seconds, plural, three_digits
 from shardlens.views.document import Block, Paragraph, Row, Table
 
 MOST_ROWS = 40
@@ -62,6 +62,13 @@ def _merged(collective: Collective) -> list[str]:
     return [f"Merged by the compiler: {'; '.join(told[:6] + more)}."]
 
 
+def _numbers(indices: Sequence[int]) -> str:
+    if len(indices) <= 2:
+        return ",".join(map(str, indices))
+    unbroken = indices[-1] - indices[0] == len(indices) - 1
+    return f"{indices[0]}-{indices[-1]}" if unbroken else f"{indices[0]},{indices[1]},…"
+
+
 def _collective_rows(collectives: Sequence[Collective], code: Callable[[Source], str]) -> tuple[list[Row], int]:
     """One row for collectives that differ only in their place in the program, and how many rows are left out."""
     alike: dict[tuple, list[int]] = defaultdict(list)
@@ -72,8 +79,7 @@ def _collective_rows(collectives: Sequence[Collective], code: Callable[[Source],
     rows = []
     for same in sorted(unknown_first[:MOST_ROWS]):
         c = collectives[same[0]]
-        number = ",".join(map(str, same)) if len(same) <= 2 else f"{same[0]},{same[1]},…"
-        cells = [number, c.kind, _axes(c.axes), _groups(c), _types([operand.type for operand in c.operands])]
+        cells = [_numbers(same), c.kind, _axes(c.axes), _groups(c), _types([operand.type for operand in c.operands])]
         cells += [format_bytes(c.result_bytes), format_bytes(c.sent_bytes), _count(c, len(same)), _pass(c)]
         remarks = [c.reason] * bool(c.reason) + _merged(c) + [f"Only in {c.branch}."] * bool(c.branch)
         rows.append(Row([*cells, str(c.source or "unknown")], code(c.source) if c.source else "", remarks))  # type: ignore[arg-type]
@@ -151,21 +157,34 @@ def cost_blocks(cost: Cost) -> list[Block]:
     return blocks + [Paragraph(note, "Note:") for note in cost.notes]
 
 
+def _sent_and_count(traffic: Traffic | None) -> str:
+    if traffic is None:
+        return "-"
+    if traffic.count is None:
+        return "unknown"
+    times = "once" if traffic.count == 1 else f"{traffic.count:,} times"
+    return f"{times}, {format_bytes(traffic.sent_bytes)}" + " in all" * (traffic.count > 1)
+
+
+def _against_first(sent: int | None, first: int | None) -> str:
+    if not (sent and first):
+        return ""
+    if sent == first:
+        return " (the same)"
+    if first < 10 * sent:
+        return f" ({three_digits(sent / first)} × the first)"
+    return f" (1/{three_digits(first / sent)} of the first)"
+
+
 def comparison_blocks(columns: Mapping[str, tuple[Program, Sequence[Finding], str]]) -> list[Block]:
     programs, findings, compilers = zip(*columns.values(), strict=True)
     traffic = [traffic_of(program.collectives) for program in programs]
     rows = [Row(["compiler", *compilers])]
     for kind, axes in sorted({key for one in traffic for key in one}, key=str):
-        cells = [
-            f"{format_bytes(t.sent_bytes)} in {'an unknown number' if t.count is None else f'{t.count:,}'}"
-            if t
-            else "-"
-            for t in (one.get((kind, axes)) for one in traffic)
-        ]
+        cells = [_sent_and_count(one.get((kind, axes))) for one in traffic]
         rows.append(Row([f"{kind} over {_axes(axes)}" if axes else kind, *cells]))
     totals = [total(c.total_sent_bytes for c in program.collectives) for program in programs]
-    first = totals[0]
-    ratios = [f" ({t / first:.3g} × the first)" if i and first and t else "" for i, t in enumerate(totals)]
+    ratios = ["", *(_against_first(sent, totals[0]) for sent in totals[1:])]
     rows.append(Row(["each device sends", *(format_bytes(t) + ratio for t, ratio in zip(totals, ratios, strict=True))]))
     rows.append(Row(["findings", *(", ".join(dict.fromkeys(f.rule for f in found)) or "none" for found in findings)]))
     early = [name for name, program in zip(columns, programs, strict=True) if not program.partitioned]
