@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import inspect
+import math
 import re
 from pathlib import Path
 
@@ -79,7 +80,22 @@ def is_split(argument):
     return any(argument.spec.partitions) and not (argument.spec.unreduced or argument.spec.reduced)
 
 
-@each([one for one in PROGRAMS if one.mode != "pmap" and any(map(is_split, jax.tree.leaves(one.inputs)))])
+SPLIT = [one for one in PROGRAMS if one.mode != "pmap" and any(map(is_split, jax.tree.leaves(one.inputs)))]
+
+
+def bytes_to_gather(inputs, mesh):
+    arrays = [argument.abstract(mesh) for argument in jax.tree.leaves(inputs) if is_split(argument)]
+    return sum((x.size - math.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in arrays)
+
+
+@each([one for one in SPLIT if one.kinds is None and one.audit is None and "all-gather" not in one.at_most])
+def test_no_budget_is_enough_to_gather_everything_and_work_alone(exercise):
+    mesh = make_mesh(exercise.mesh, exercise.mode)
+    sizes = [size for size in (exercise, exercise.at_scale) if size and size.budget is not None]
+    assert any(size.budget < bytes_to_gather(size.inputs, mesh) for size in sizes), "Enlarge the inputs, or set kinds."
+
+
+@each(SPLIT)
 def test_gathering_everything_first_fails(exercise):
     solution = whole_solution(exercise)
     move = jax.reshard if exercise.mode == "explicit" else jax.lax.with_sharding_constraint

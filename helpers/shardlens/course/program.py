@@ -96,9 +96,9 @@ class Program(Exercise):
             yield mesh
 
     def _function(self, answer: Any) -> Any:
+        if not callable(answer) and (self.harness is None or callable(self.solution)):
+            raise Mistake(f"The answer should be a function, not {sort_of(answer)}. Pass it without calling it.")
         function = answer if self.harness is None else self.harness(answer)
-        if not callable(function):
-            raise Mistake(f"The answer should be a function, not {sort_of(function)}. Pass it without calling it.")
         if hasattr(function, "lower"):
             return function
 

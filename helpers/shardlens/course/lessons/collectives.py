@@ -8,8 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardlens as sl
-from shardlens.course import Input, Mistake, Prediction, Program, Wrong, make_mesh
-from shardlens.course.spelling import sort_of
+from shardlens.course import Input, Prediction, Program, Wrong, make_mesh
 
 LESSON = "02"
 LINE = {"x": 4}
@@ -18,8 +17,6 @@ GRID = {"dp": 2, "tp": 2}
 
 def _on_each_device(body, axes=LINE):
     """The lesson's function of the same name."""
-    if not callable(body):
-        raise Mistake(f"The answer should be a function, not {sort_of(body)}. Pass it without calling it.")
     mesh, spec = make_mesh(axes, "explicit"), P(tuple(axes))
     return jax.jit(jax.shard_map(lambda block: body(block), mesh=mesh, in_specs=spec, out_specs=spec))
 
