@@ -62,11 +62,16 @@ class Placement(Picture):
             for p, block in enumerate(layout.blocks)
         )
 
+    @cached_property
+    def _parts(self) -> dict[Any, jax.Array]:
+        return shards.local_parts(self._source)
+
     def _value(self, position: int) -> Any:
         known = self._layout.values[position] if self._layout.values else None
         if not isinstance(self._source, jax.Array) or (known is not None and known.dtype.kind != "U"):
             return known
-        part = shards.local_parts(self._source).get(self.shards[position].device)
+        shards.check_alive(self._source)
+        part = self._parts.get(self.shards[position].device)
         return None if part is None else shards.to_host(part)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,6 +97,12 @@ def show(*things: Any, shape: Any = None, **named: Any) -> Any:
         raise ShardlensError("shape= goes only with a sharding, as in sl.show(sharding, shape=(8, 4)). Leave it out.")
     if len(given) == 1:
         return _show_one(given[0], "".join(named), shape)
+    for name, thing in named.items():
+        if not any(map(_is_placeable, jax.tree.leaves(thing, is_leaf=_is_placeable))):
+            raise ShardlensError(
+                f"Only arrays, shardings and pytrees of arrays can be drawn together, and {name}= is a "
+                f"{type(thing).__name__}. Leave it out, or give it a call of its own."
+            )
     if len(given) > _MOST_NAMED or not all(map(_is_placeable, given)):
         return _overview(named, shape)
     return draw_placements({name: _layout(thing, shape) for name, thing in named.items()})

@@ -59,7 +59,7 @@ def layout_of(array: Any, *, values: bool = True) -> Layout:
         layout = layout_of_sharding(sharding, array.shape)
     layout = dataclasses.replace(layout, dtype=str(array.dtype), itemsize=array.dtype.itemsize)
     if isinstance(array, jax.Array):
-        _check_alive(array)
+        check_alive(array)
     few = 0 < layout.size <= FEW_VALUES and layout.mesh.size <= _FEW_DEVICES
     if not values or not few or isinstance(array, jax.ShapeDtypeStruct):
         return layout
@@ -80,7 +80,7 @@ def layout_of_sharding(sharding: Sharding, shape: Any) -> Layout:
 
 def local_parts(array: jax.Array) -> dict[Any, jax.Array]:
     """What each device of this process holds, still on that device. For an unreduced array, its partial value."""
-    _check_alive(array)
+    check_alive(array)
     sharding = array.sharding
     # addressable_shards refuses an unreduced array, and addressable_data gives a replicated one's first copy only.
     if not (isinstance(sharding, NamedSharding) and sharding.spec.unreduced):
@@ -159,7 +159,7 @@ def _checked_shape(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-def _check_alive(array: jax.Array) -> None:
+def check_alive(array: jax.Array) -> None:
     if array.is_deleted():
         raise ShardlensError(
             "This array has been deleted, most likely because it was donated to a jitted function. "

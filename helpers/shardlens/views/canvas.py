@@ -191,6 +191,8 @@ class Canvas:
     def place(self, other: "Canvas", x: float, y: float) -> Box:
         """Copy `other` here, with the top left corner of its bounds at `x`, `y`."""
         bounds = other.bounds
+        if not (bounds.width or bounds.height):
+            return Box(x, y, 0, 0)
         dx, dy = x - bounds.x, y - bounds.y
         for mark in other.marks:
             if isinstance(mark, Label):

@@ -79,7 +79,7 @@ def summary(layout: Layout) -> str:
     amount = _amount(math.prod(layout.shard_shape), layout.shard_bytes)
     over = f", along {listed(layout.copied_over)}" if layout.copied_over else ""
     copies = f"{layout.copies:,} copies{over}" if layout.copies > 1 else "1 copy"
-    return f"Each device holds {shard}, {amount}. {copies}."
+    return f"Each device holds {shard} ({amount}). {copies}."
 
 
 def remarks(layout: Layout) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,6 @@ from shardlens.views.placement_text import elided, number
 
 SMALL = 10.5
 """The smallest text in any picture."""
-CELL = 22.0
-_VALUE_SIZE = 11.5
 SIGNS = {"sum": "+", "max": "max", "min": "min"}
 
 
@@ -35,10 +34,17 @@ def dots(canvas: Canvas, x: float, y: float, *, down: bool = False) -> None:
         canvas.box(dot, fill=palette.MUTED, radius=1.2)
 
 
-def cell_width(values: Iterable[np.ndarray | None]) -> float:
+class Cell(NamedTuple):
+    width: float
+    height: float
+    text_size: float
+
+
+def cell_for(values: Iterable[np.ndarray | None], *, tight: bool = False) -> Cell:
     """Wide enough for any of these values."""
+    height, size, pad = (18, SMALL, 5) if tight else (22, 11.5, 8)
     texts = {number(item) for value in values if value is not None for item in value.flat}
-    return max([CELL, *(math.ceil(text_width(text, _VALUE_SIZE)) + 8 for text in texts)])
+    return Cell(max([height, *(math.ceil(text_width(text, size)) + pad for text in texts)]), height, size)
 
 
 def ruled(canvas: Canvas, box: Box, rows: int, columns: int, fill: str) -> None:
@@ -51,16 +57,15 @@ def ruled(canvas: Canvas, box: Box, rows: int, columns: int, fill: str) -> None:
         canvas.line([(box.x, y), (box.right, y)], colour=rule, line=0.5 if fill == palette.PAPER else 1)
 
 
-def value_grid(value: np.ndarray, fill: str, width: float) -> Canvas:
+def value_grid(value: np.ndarray, fill: str, cell: Cell) -> Canvas:
     """The last two dimensions as a matrix. Matrices of a third go down, and those of a fourth across."""
     if value.ndim > 2:
-        parts = [value_grid(part, fill, width) for part in value]
+        parts = [value_grid(part, fill, cell) for part in value]
         return column(parts, 5) if value.ndim % 2 else row(parts, 7)
-    matrix = np.atleast_2d(value)
-    canvas = Canvas()
-    ruled(canvas, Box(0, 0, width * matrix.shape[1], CELL * matrix.shape[0]), *matrix.shape, fill)
+    canvas, matrix, (width, height, size) = Canvas(), np.atleast_2d(value), cell
+    ruled(canvas, Box(0, 0, width * matrix.shape[1], height * matrix.shape[0]), *matrix.shape, fill)
     for (i, j), item in np.ndenumerate(matrix):
-        canvas.label(Box(j * width, i * CELL, width, CELL), number(item), size=_VALUE_SIZE)
+        canvas.label(Box(j * width, i * height, width, height), number(item), size=size)
     return canvas
 
 
@@ -98,12 +103,13 @@ def badges(mesh: Mesh, copies: Groups, sign: str = "+", limit: int = 8) -> Canva
     canvas, x = Canvas(), 0.0
     terms = len(copies[0])
     if terms * len(copies) > limit:
-        limit = 2 if terms > 1 or len(copies) > 8 else limit
+        limit = 3 if limit > 4 else 2
+        copies = copies[:1] if terms > 1 else copies
 
     def word(text: str) -> float:
         return canvas.text(x + 1, 0, text, size=SMALL, bold=text != "or").right + 3
 
-    for i, copy in enumerate(elided(len(copies), limit) if terms == 1 or limit > 2 else [0]):
+    for i, copy in enumerate(elided(len(copies), limit)):
         x = word("or") if i and terms > 1 else x
         for j, term in enumerate([None] if copy is None else elided(terms, limit)):
             x = word(sign) if j else x

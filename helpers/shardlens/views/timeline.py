@@ -18,7 +18,7 @@ MOST_STEPS = 32
 _ROW = 22
 _INDENT = 12
 _DEEPEST = 6
-_LEFT = 92
+_LEFT = 104
 """Room for the name of the pass."""
 
 
@@ -69,7 +69,7 @@ def _rows(shown: Sequence[Step], findings: Sequence[Finding]) -> Canvas:
     source_x = name_x + min(max(map(text_width, names)), 220) + 12
     bar_x = source_x + min(max(text_width(_source(step), SMALL) for step in shown), 110) + 12
     room = min(WIDTH - bar_x - max(text_width(_amount(step), 11) for step in shown) - 8, 280)
-    scale = max(room, 40) / max(1, *(step.known_bytes for step in shown))
+    scale = max(room, 60) / max(1, *(step.known_bytes for step in shown))
     y, tops, bottoms = 0.0, [], []
     opened: list[tuple[int, int, float]] = []
     for i, step in enumerate(shown):
@@ -91,7 +91,7 @@ def _rows(shown: Sequence[Step], findings: Sequence[Finding]) -> Canvas:
         even = len({collective.sent_bytes for collective in step.collectives}) == 1
         parts = None if step.sent_bytes is None else step.count if even else 1
         drawn = bar(canvas, bar_x, middle, length, palette.ALERT if flags else PASSES[direction(first)], parts)
-        canvas.text(drawn.right + 6, middle, _amount(step), size=11)
+        canvas.text(drawn.right + 6, middle, _amount(step), size=11, width=WIDTH - drawn.right - 6)
         y += _ROW
         if flags:
             canvas.text(

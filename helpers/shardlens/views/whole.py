@@ -10,7 +10,7 @@ from shardlens.views import palette
 from shardlens.views.canvas import WIDTH, Box, Canvas, column, flow, words
 from shardlens.views.fonts import text_width, wrap
 from shardlens.views.placement_text import elided, index_text, range_text
-from shardlens.views.tiles import SIGNS, SMALL, badges, cell_width, dots, note, proportions, ruled, value_grid
+from shardlens.views.tiles import SIGNS, SMALL, Cell, badges, cell_for, dots, note, proportions, ruled, value_grid
 
 _DOTS = 16
 _SHEET = 3
@@ -20,9 +20,9 @@ _SHEET = 3
 class _Whole:
     """The last two dimensions make a grid of tiles. Cuts in earlier dimensions make one grid each."""
 
-    def __init__(self, layout: Layout, values: bool, limit: int) -> None:
+    def __init__(self, layout: Layout, limit: int, *, values: bool = False, tight: bool = False) -> None:
         self.layout = layout
-        self.values = values and layout.values is not None
+        self.values = values
         down, across = (1, 1, *layout.cuts)[-2:]
         leading = layout.cuts[:-2]
         few = math.prod(layout.cuts) <= 16
@@ -43,10 +43,13 @@ class _Whole:
             if block is not None
         }
         self.sheets = 0 if layout.unreduced else min(layout.copies, 4) - 1
-        least = 0.0 if self.beside else max(tag.bounds.width for tag in self.tags.values())
+        least = 0.0
         if across > 1:
-            least = max(least, text_width(range_text(layout.index(max(self.tags))[-1]), SMALL, mono=True))
-        self.width, self.height, self.cell = self._tile_size(least)
+            last_range = text_width(range_text(layout.index(max(self.tags))[-1]), SMALL, mono=True)
+            least = max(last_range, *(tag.bounds.width for tag in self.tags.values()))
+        cell = cell_for(map(layout.value_of, self.tags) if values else (), tight=tight)
+        self.cell = Cell(max(cell.width, math.ceil(least / max((1, *layout.shard_shape)[-1], 1))), *cell[1:])
+        self.width, self.height = self._tile_size(least)
 
     def block(self, panel: tuple[int, ...] | None, down: int | None, across: int | None) -> Block | None:
         if panel is None or down is None or across is None:
@@ -58,19 +61,18 @@ class _Whole:
         """Whether the elements are few enough to be ruled."""
         return len(self.layout.shape) <= 2 and self.layout.size > 0 and max(self.layout.shape, default=1) <= 16
 
-    def _tile_size(self, least: float) -> tuple[float, float, float]:
+    def _tile_size(self, least: float) -> tuple[float, float]:
         layout = self.layout
         rows, columns = (1, 1, *layout.shard_shape)[-2:]
         if self.values:
-            cell = max(cell_width(map(layout.value_of, self.tags)), math.ceil(least / columns))
-            size = value_grid(np.zeros(layout.shard_shape), palette.PAPER, cell).bounds
-            return size.width, size.height, cell
+            size = value_grid(np.zeros(layout.shard_shape), palette.PAPER, self.cell).bounds
+            return size.width, size.height
         if self.countable:
             cell = 18 if max(layout.shape, default=1) <= 8 else 13
-            return max(cell * columns, least), cell * rows, cell
+            return max(cell * columns, least), cell * rows
         width, height = proportions(layout.shape, 200 if len(self.panels) == 1 else 110)
         least = max(least, text_width(self._shard_text, SMALL) + 10)
-        return round(max(width / len(self.columns), least)), round(max(height / len(self.rows), 22)), 0
+        return round(max(width / len(self.columns), least)), round(max(height / len(self.rows), 22))
 
     @property
     def _shard_text(self) -> str:
@@ -154,20 +156,30 @@ class _Whole:
             for i, line in enumerate(lines):
                 canvas.text(x - 5, (top + bottom) / 2 + 14 * i - 7 * (len(lines) - 1), line, size=SMALL, align="right")
 
-    def draw(self, width: float) -> Canvas:
-        rank = len(self.layout.shape)
-        grids = flow([note("…", size=16) if p is None else self.panel(p) for p in self.panels], 14, width)
-        splits = [self._split(dim) for dim in range(rank)] if rank > 2 else []
+    def _legend(self) -> list[str]:
+        """Past two dimensions, what the braces would have said, and how the matrices in a tile are ordered."""
+        layout, rank = self.layout, len(self.layout.shape)
+        if rank <= 2:
+            return []
+        stacked = [dim for dim in range(rank - 2) if self.values and layout.shard_shape[dim] > 1]
+        ways = [f"dim {dim} runs {'down' if (rank - dim) % 2 else 'across'} within a shard" for dim in stacked]
+        return [*filter(None, map(self._split, range(rank))), *ways]
+
+    def draw(self, fold: float) -> Canvas:
+        grids = flow([note("…", size=16) if p is None else self.panel(p) for p in self.panels], 14, fold)
         return column(
-            [grids, *(words(text, size=SMALL, width=max(grids.bounds.width, 150)) for text in splits if text)], 7
+            [grids, *(words(text, size=SMALL, width=max(grids.bounds.width, 180)) for text in self._legend())], 7
         )
 
 
-def whole_array(layout: Layout, width: float = WIDTH, *, values: bool = True) -> Canvas:
+def whole_array(layout: Layout, width: float = WIDTH) -> Canvas:
     """With its values if they fit `width`. Failing that without, and then with fewer columns."""
-    attempts = [(True, 16)] * (values and layout.values is not None) + [(False, 16), (False, 4), (False, 2)]
-    for with_values, limit in attempts:
-        canvas = _Whole(layout, with_values, limit).draw(width)
-        if canvas.bounds.width <= width and (not with_values or canvas.bounds.height <= 560):
+    for tight in (False, True) if layout.values else ():
+        canvas = _Whole(layout, 16, values=True, tight=tight).draw(width)
+        if canvas.bounds.width <= width and canvas.bounds.height <= 560:
+            return canvas
+    for most_columns in (16, 4, 2):
+        canvas = _Whole(layout, most_columns).draw(min(width, 400))
+        if canvas.bounds.width <= width:
             break
     return canvas
