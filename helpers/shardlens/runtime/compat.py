@@ -4,11 +4,12 @@ Private modules are imported inside the functions that need them, so that an uns
 `require_supported_jax`.
 """
 
+import contextlib
 import glob
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -137,6 +138,8 @@ class Module:
             raise ShardlensError("The module has no function @main. Give the function to be compiled that name.")
         self._main = main[0]
         self.uses_shardy = "sdy." in text
+        # XLA logs that GSPMD is deprecated, and once a sharding that JAX itself lists no devices.
+        self._draws_remarks = not self.uses_shardy or "device_ids=" in text
 
     def count(self, name: str) -> int | None:
         """An integer attribute of the module, such as "mhlo.num_partitions"."""
@@ -177,9 +180,24 @@ class Module:
         build.allow_spmd_sharding_propagation_to_parameters = self._left_to_compiler("arg_attrs", len(signature.inputs))
         build.allow_spmd_sharding_propagation_to_output = self._left_to_compiler("res_attrs", len(signature.results))
         client = devices[0].client
-        with self._context:
+        with self._context, _only_errors_logged() if self._draws_remarks else contextlib.nullcontext():
             compile_ = client.compile_and_load if load else client.compile
             return compile_(self._module, _jax.DeviceList(tuple(devices)), settings)
+
+
+@contextlib.contextmanager
+def _only_errors_logged() -> Iterator[None]:
+    """XLA's level cannot be read, so it is worked out again as JAX set it."""
+    from jaxlib import utils
+
+    levels = {"DEBUG": 0, "INFO": 0, "WARNING": 1, "ERROR": 2, "CRITICAL": 3}
+    started_with = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "")
+    level = levels.get(jax.config.values["jax_logging_level"], int(started_with) if started_with.isdecimal() else 1)
+    utils.absl_set_min_log_level(max(level, levels["ERROR"]))
+    try:
+        yield
+    finally:
+        utils.absl_set_min_log_level(level)
 
 
 def executable_text(executable: Any) -> str:
