@@ -126,6 +126,17 @@ def test_an_exception_points_at_the_learners_line():
     ]
 
 
+def test_an_unknown_axis_is_told_the_known_ones():
+    total = jax.shard_map(lambda block: lax.psum(block.sum(0), "dp"), in_specs=P("x"), out_specs=P())
+    assert totals().check(total).message.endswith("The check's mesh has only `x`.")
+
+
+def test_a_few_wrong_values_are_drawn_beside_the_right_ones():
+    counting = totals(inputs=(Input((4,), P("x"), draw=lambda rng, shape: [1, 2, 3, 4]),), reference=lambda x: 10 * x)
+    yours, right = str(counting.check(lambda x: x).show()).split("right:")
+    assert "[3]" in yours and "[30]" in right
+
+
 def test_an_error_that_jax_raises_after_the_body_points_at_the_function():
     @jax.shard_map(in_specs=P("x"), out_specs=P())
     def total(block):

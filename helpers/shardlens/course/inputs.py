@@ -33,10 +33,9 @@ class Input:
         return drawn if isinstance(drawn, jax.Array) else np.asarray(drawn).astype(self.dtype)
 
     def place(self, values: Any, mesh: Mesh, rng: np.random.Generator) -> jax.Array:
-        sharding = NamedSharding(mesh, self.spec)
         if self.spec.unreduced:
-            return _as_partial_sums(values, sharding, rng)
-        return jax.device_put(values.copy(), sharding)  # A copy, since the answer may donate it.
+            return _as_partial_sums(values, mesh, self.spec, rng)
+        return jax.device_put(values.copy(), NamedSharding(mesh, self.spec))  # A copy, since the answer may donate it.
 
     def abstract(self, mesh: Mesh | None) -> jax.ShapeDtypeStruct:
         sharding = None if mesh is None else NamedSharding(mesh, self.spec)
@@ -52,9 +51,8 @@ def draw_arguments(inputs: Any, mesh: Mesh | None, seed: int) -> tuple[Any, Any]
     return values, jax.tree.map(lambda each, value: each.place(value, mesh, rng), inputs, values)
 
 
-def _as_partial_sums(total: np.ndarray, sharding: NamedSharding, rng: np.random.Generator) -> jax.Array:
+def _as_partial_sums(total: np.ndarray, mesh: Mesh, spec: PartitionSpec, rng: np.random.Generator) -> jax.Array:
     """An unreduced array whose random terms add up to `total`."""
-    mesh, spec = sharding.mesh, sharding.spec
     axes = tuple(axis for axis in mesh.axis_names if axis in spec.unreduced)
     terms = rng.integers(-4, 5, (math.prod(mesh.shape[axis] for axis in axes), *total.shape)).astype(total.dtype)
     terms[0] = total - terms[1:].sum(axis=0)

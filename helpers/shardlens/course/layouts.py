@@ -1,5 +1,8 @@
 """Comparing where two shardings put an array, however their specs are spelt."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 Block = tuple[tuple[int, int], ...]
@@ -42,7 +45,7 @@ def spell_spec(spec: PartitionSpec) -> str:
 
 
 def _blocks(sharding: Sharding, shape: tuple[int, ...]) -> dict[int, Block]:
-    indices = without_sums(sharding).devices_indices_map(shape)
+    indices: Mapping[Any, Any] = without_sums(sharding).devices_indices_map(shape)
     return {
         device.id: tuple(part.indices(size)[:2] for part, size in zip(indices[device], shape, strict=True))
         for device in sorted(indices, key=lambda device: device.id)

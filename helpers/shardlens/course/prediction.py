@@ -44,7 +44,7 @@ class Prediction(Exercise):
     def _judge(self, answer: Any) -> str:
         truth = self._truth
         listed = hasattr(truth, "collectives")
-        ran = [(each.kind, frozenset(each.axes or ())) for each in truth.collectives] if listed else []
+        ran: list[Named] = [(each.kind, frozenset(each.axes or ())) for each in truth.collectives] if listed else []
 
         def differs_from(other: Any) -> str | None:
             if listed:

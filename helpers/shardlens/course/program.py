@@ -87,6 +87,12 @@ class Program(Exercise):
             return "The check sets the mesh and runs your function under `jax.jit`, where arrays have no values yet."
         if isinstance(error, TypeError) and "positional argument" in str(error) and self.harness is None:
             return f"The check calls your function with {plural(len(self.inputs), 'argument')}."
+        # Some versions of JAX answer an unknown axis name with a bare AssertionError.
+        if self.mode != "pmap" and (
+            "axis name" in str(error) or (isinstance(error, AssertionError) and not error.args)
+        ):
+            axes = ", ".join(f"`{axis}`" for axis in self.mesh)
+            return f"Are the axis names right? The check's mesh has only {axes}."
         return ""
 
     @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 import shardlens as sl
 from shardlens.course.base import Exercise
@@ -55,6 +55,6 @@ class Spec(Exercise):
         """The numbers 0, 1, 2, ... in this exercise's shape, placed by `sharding`."""
         values = np.arange(math.prod(self.shape), dtype=np.float32).reshape(self.shape)
         with no_mesh():
-            if not isinstance(sharding, NamedSharding):
+            if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)):
                 return jax.device_put(values, sharding)
             return Input(self.shape, sharding.spec).place(values, sharding.mesh, np.random.default_rng(0))

@@ -21,7 +21,8 @@ _MAX_PARTS = 10_000
 
 def has_blank(answer: Any) -> bool:
     """Whether `...` stands for a value or for code, in the answer or in what it wraps, holds or calls."""
-    waiting, seen = [answer], {}
+    waiting = [answer]
+    seen: dict[int, Any] = {}
     while waiting and len(seen) < _MAX_PARTS:
         part = waiting.pop()
         if id(part) in seen:

@@ -6,11 +6,13 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+import shardlens as sl
 from shardlens.course.layouts import without_sums
-from shardlens.course.results import Mistake
+from shardlens.course.results import Exhibit, Mistake
 
 _CHIP_TOLERANCE = 2e-2
 """A chip multiplies float32 matrices with the 8 significant bits of bfloat16."""
+_MOST_DRAWN = 64
 
 
 def require_values(result: Any, expected: Any, tolerance: float = 1e-4) -> None:
@@ -21,7 +23,15 @@ def require_values(result: Any, expected: Any, tolerance: float = 1e-4) -> None:
         raise Mistake(f"Your function should return `{_outline(expected)}`, and returns `{_outline(result)}`.")
     for (name, yours), wanted in zip(named_leaves(result), jax.tree.leaves(expected), strict=True):
         if difference := _difference(to_host(yours), to_host(wanted), tolerance):
-            raise Mistake(f"{name} {difference}")
+            raise Mistake(f"{name} {difference}", _beside_right_values(yours, wanted))
+
+
+def _beside_right_values(yours: Any, wanted: Any) -> Exhibit | None:
+    """A picture of both on the same devices, if their values are few enough to read."""
+    if not isinstance(yours, jax.Array) or yours.shape != np.shape(wanted) or not 1 < yours.size <= _MOST_DRAWN:
+        return None
+    sharding = without_sums(yours.sharding)
+    return lambda: sl.show(yours=yours, right=jax.device_put(to_host(wanted), sharding))
 
 
 def named_leaves(result: Any) -> list[tuple[str, Any]]:
@@ -36,7 +46,7 @@ def to_host(array: Any) -> np.ndarray:
     """The whole value: for an unreduced array, the sum of its terms."""
     sharding = getattr(array, "sharding", None)
     if isinstance(sharding, NamedSharding) and sharding.spec.unreduced:
-        with jax.set_mesh(sharding.mesh):
+        with jax.set_mesh(array.sharding.mesh):
             array = jax.reshard(array, without_sums(sharding))
     elif isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)

@@ -52,5 +52,5 @@ def contents_html(rows: Sequence[tuple[str, str, str, str]]) -> str:
 def _line_html(line: str) -> str:
     text = html.escape(line, quote=False)
     if line.startswith("  "):
-        return f'<pre style="margin:0;white-space:pre-wrap">{text}</pre>'
+        return f'<pre style="margin:0;white-space:pre-wrap;font-family:monospace">{text}</pre>'
     return "<div>" + re.sub(r"`([^`]+)`", r"<code>\1</code>", text) + "</div>"

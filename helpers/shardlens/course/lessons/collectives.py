@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardlens as sl
-from shardlens.course import Input, Prediction, Program, Wrong, make_mesh
+from shardlens.course import Input, Mistake, Prediction, Program, Wrong, make_mesh
 
 LESSON = "02"
 LINE = {"x": 4}
@@ -18,7 +18,22 @@ GRID = {"dp": 2, "tp": 2}
 def _on_each_device(body, axes=LINE):
     """The lesson's function of the same name."""
     mesh, spec = make_mesh(axes, "explicit"), P(tuple(axes))
-    return jax.jit(jax.shard_map(lambda block: body(block), mesh=mesh, in_specs=spec, out_specs=spec))
+    return jax.jit(jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec))
+
+
+def _returning(shape):
+    """A harness that speaks of a wrong shape in terms of the block, which is all that a body sees."""
+
+    def harness(body):
+        def your_body(block):
+            result = body(block)
+            if getattr(result, "shape", shape) != shape:
+                raise Mistake(f"Your body returns a block of shape {result.shape}, and should return one of {shape}.")
+            return result
+
+        return _on_each_device(your_body)
+
+    return harness
 
 
 def _on_grid(values):
@@ -190,7 +205,7 @@ CENTRE = Program(
     ),
     mesh=LINE,
     mode="explicit",
-    harness=_on_each_device,
+    harness=_returning((16, 8)),
     inputs=(Input((64, 8), P("x")),),
     reference=lambda batch: batch - batch.mean(axis=0),
     budget=48,
@@ -227,7 +242,7 @@ REVERSE = Program(
     ),
     mesh=LINE,
     mode="explicit",
-    harness=_on_each_device,
+    harness=_returning((8,)),
     inputs=(Input((32,), P("x")),),
     reference=lambda numbers: numbers[::-1],
     budget=32,
@@ -264,10 +279,11 @@ SHARE = Program(
         Wrong(lambda block: _own_columns(lax.all_gather(block, "x").mean(axis=0)), "sends 3 KiB, over the budget"),
         Wrong(lambda block: _own_columns(lax.pmean(block, "x")), "sends 1.5 KiB, over the budget"),
         Wrong(lambda block: lax.psum_scatter(block, "x", scatter_dimension=1, tiled=True), "4 times too large"),
+        Wrong(lambda block: lax.psum_scatter(block, "x", tiled=True) / 4, "returns a block of shape (2, 32)"),
     ),
     mesh=LINE,
     mode="explicit",
-    harness=_on_each_device,
+    harness=_returning((8, 8)),
     inputs=(Input((32, 32), P("x")),),
     reference=lambda blocks: np.concatenate(np.split(blocks.reshape(4, 8, 32).mean(axis=0), 4, axis=1)),
     budget=768,
