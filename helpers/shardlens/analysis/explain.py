@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from shardlens.analysis.reasons import reason_for
 from shardlens.model.mesh import Groups, Mesh
 from shardlens.model.program import PAIRWISE, Program
 
@@ -20,7 +21,9 @@ def explain(program: Program) -> Program:
             if key not in placed:
                 placed[key] = _place(collective.groups, program.meshes, pairs=key[1])
             mesh, axes = placed[key]
-        collectives.append(dataclasses.replace(collective, mesh=mesh, axes=axes))
+        collective = dataclasses.replace(collective, mesh=mesh, axes=axes)
+        reason = reason_for(collective) if collective.flows else collective.reason
+        collectives.append(dataclasses.replace(collective, reason=reason))
     return dataclasses.replace(program, collectives=tuple(collectives))
 
 

@@ -1,7 +1,247 @@
-"""Traffic that looks wasted."""
+"""Traffic that looks wasted. docs/findings.md states the rules."""
 
-from shardlens.model.program import Finding, Program
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from shardlens.analysis.reasons import operation, over
+from shardlens.model.flow import Flow
+from shardlens.model.program import Collective, Finding, Program
+from shardlens.model.source import Source
+from shardlens.model.units import format_bytes
+
+SMALLEST_WASTE = 512
+"""In bytes, sent by one device over one call."""
+SMALLEST_SHARE_OF_INPUTS = 0.02
+
+_SCATTER_CURE = "Sum and split in one step, with jax.lax.psum_scatter inside jax.shard_map."
+_RUNNING_CURE = (
+    "Shard another dimension, or work on each shard inside jax.shard_map and exchange only the shards' totals or edges."
+)
+_ROLL_CURE = "Make the shift a constant, so that only the rows at the edges move."
+_LOOP_CURE = "Shard a dimension other than the one that the loop steps along."
+_WHOLE_CURES = {
+    "cumsum": _RUNNING_CURE,
+    "cumprod": _RUNNING_CURE,
+    "windowed reduction": _RUNNING_CURE,
+    "update": "Write the update as a jnp.where over the whole array, or shard another dimension.",
+    "reshape": "Shard the leading one of the dimensions that are merged or split, in pieces that divide it evenly.",
+    "top_k": "Take the top k of each shard inside jax.shard_map, and gather only those.",
+    "slice": "Shard a dimension that the slice, or the scan that takes it, leaves whole.",
+    "roll": _ROLL_CURE,
+}
+_OTHER_DIMENSION = (
+    "Shard a dimension that it does not work along, and apply it to each shard inside jax.shard_map; "
+    "an all-to-all moves the split to another dimension for far less."
+)
+
+
+class _Part(NamedTuple):
+    """One array of a collective."""
+
+    flow: Flow
+    source: Source | None
+    backward: bool | None
+    result_bytes: float
+    sent_bytes: float
+
+
+class _Waste(NamedTuple):
+    part: _Part
+    share: float
+    """Of what the part sends."""
 
 
 def find(program: Program) -> tuple[Finding, ...]:
-    return ()
+    """At most one finding for each collective."""
+    floor = max(SMALLEST_WASTE, SMALLEST_SHARE_OF_INPUTS * (program.input_bytes or 0))
+    findings = []
+    for collective in program.collectives:
+        parts = _parts(collective)
+        for rule, (judge, tell) in _RULES.items() if parts else ():
+            wastes = [_Waste(part, share) for part in parts if (share := judge(collective, part))]
+            each_run = sum(waste.part.sent_bytes * waste.share for waste in wastes)
+            # A loop whose trips are unknown is taken to run twice, the least for which one writes a loop.
+            if not wastes or each_run * (2 if collective.count is None else collective.count) < floor:
+                continue
+            wasted = None if collective.count is None else round(each_run * collective.count)
+            story, cure = tell(collective, [waste.part for waste in wastes], program)
+            amount = f"{format_bytes(each_run)} each time" if wasted is None else f"{format_bytes(wasted)} per call"
+            findings.append(
+                Finding(rule, f"{story} Each device sends {amount} in vain. {cure}", collective, wasted, cure)
+            )
+            break
+    return tuple(findings)
+
+
+def _parts(collective: Collective) -> list[_Part]:
+    """Largest first."""
+    sent, whole, result = collective.sent_bytes, collective.operand_bytes, collective.result_bytes
+    if not (sent and whole and result):
+        return []
+    parts = [
+        _Part(flow, operand.source, operand.backward, result * operand.bytes / whole, sent * operand.bytes / whole)
+        for flow, operand in zip(collective.flows, collective.operands, strict=False)
+        if operand.bytes
+    ]
+    return sorted(parts, key=lambda part: (-part.sent_bytes, part.source.line if part.source else 0))
+
+
+def _on(part: _Part) -> str:
+    source = part.source
+    if source is None:
+        return ""
+    return f" on line {source.line}" + ("" if source.in_cell else f" of {str(source).rpartition(':')[0]}")
+
+
+def _sizes(parts: Sequence[_Part]) -> tuple[str, str]:
+    """What arrives, and how much of it is kept."""
+    kept = sum(part.result_bytes * (part.flow.fate.kept or 0) for part in parts)
+    return format_bytes(sum(part.result_bytes for part in parts)), format_bytes(round(kept))
+
+
+def _gathers(collective: Collective, part: _Part) -> bool:
+    """Of a chain of all-gathers only the last is judged."""
+    fate = part.flow.fate
+    return collective.kind == "all-gather" and fate.kept is not None and not fate.regathered
+
+
+# Gathers much and keeps little
+
+
+def _judge_kept(collective: Collective, part: _Part) -> float:
+    fate, n = part.flow.fate, collective.group_size or 1
+    if not _gathers(collective, part) or fate.cut not in ("slice", "lookup"):
+        return 0
+    kept = fate.kept or 0
+    if fate.cut == "lookup":
+        # The other way is to send the rows that all n devices look up, in an all-reduce.
+        return 1 - 2 * n * kept if 4 * n * kept <= 1 else 0
+    return 1 - kept if kept <= (min(1 / 4, 1 / n) if fate.multiplied else 1 / 2) else 0
+
+
+def _tell_kept(collective: Collective, parts: list[_Part], program: Program) -> tuple[str, str]:
+    flow = parts[0].flow
+    whole, kept = _sizes(parts)
+    story = f"The code{_on(parts[0])} gathers {whole} to keep {kept}."
+    if flow.cause in ("written", "reshard"):
+        return story, "Slice before you gather, or fetch a single shard with jax.lax.ppermute inside jax.shard_map."
+    if flow.primitive == "roll":
+        return story, _ROLL_CURE
+    if collective.loops:
+        return story, _LOOP_CURE
+    return story, (
+        "Shard a dimension that is not indexed, or let each device take its own part inside jax.shard_map and "
+        "psum the parts."
+    )
+
+
+# Rebuilds a sharded array whole
+
+
+def _judge_whole(collective: Collective, part: _Part) -> float:
+    flow, fate, n = part.flow, part.flow.fate, collective.group_size or 1
+    if not _gathers(collective, part):
+        return 0
+    kept = fate.kept or 0
+    if fate.cut == "shard" and kept <= (min(1 / 4, 1 / n) if fate.multiplied else 1 / 2):
+        return 1 - kept
+    # The gradient of a lookup in a gathered table is put together whole, as that of any gathered weight is.
+    if flow.gradient and flow.primitive.startswith("scatter"):
+        return 0
+    if fate.multiplied or flow.cause not in ("along", "uneven"):
+        return 0
+    # An all-to-all, which is the dearest cure, sends 1/n of what the all-gather does.
+    return 1 if flow.cause == "uneven" else 1 - 1 / n
+
+
+def _tell_whole(collective: Collective, parts: list[_Part], program: Program) -> tuple[str, str]:
+    part, axes = parts[0], over(collective)
+    whole, kept = _sizes(parts)
+    rebuilds = f"all {whole} of the array is rebuilt on every device"
+    if collective.group_size != program.devices:  # Other axes may still split it.
+        rebuilds = f"every device gathers {whole} of the array"
+    if part.flow.cause == "uneven":
+        story = f"The array{_on(part)} does not divide evenly over {axes}, so {rebuilds}."
+        return story, f"Pad it to a multiple of {collective.group_size}, or shard a dimension that divides."
+    if part.flow.cause == "along":
+        name = operation(part.flow)
+        story = f"The {name}{_on(part)} works along a dimension split over {axes}, so {rebuilds}."
+        return story, _WHOLE_CURES.get(name, _OTHER_DIMENSION)
+    story = f"To change a sharding{_on(part)}, {rebuilds}, only to keep {kept}."
+    return (
+        story,
+        "Go straight from shards to shards, moving one mesh axis at a time, so that each step is an all-to-all.",
+    )
+
+
+# All-reduces and then keeps a slice
+
+
+def _judge_sum(collective: Collective, part: _Part) -> float:
+    flow, fate = part.flow, part.flow.fate
+    if collective.kind != "all-reduce" or part.backward or fate.kept is None or fate.kept > 1 / 2:
+        return 0
+    if "scatter" in flow.primitive and flow.cause == "written":
+        return 0
+    if fate.cut == "shard" or _is_one_shard(collective, part):
+        return 1 / 2  # A reduce-scatter sends half of what an all-reduce does.
+    return 1 - fate.kept if fate.cut == "slice" and not fate.by_device else 0
+
+
+def _is_one_shard(collective: Collective, part: _Part) -> bool:
+    return part.flow.fate.by_device and math.isclose((part.flow.fate.kept or 0) * (collective.group_size or 1), 1)
+
+
+def _tell_sum(collective: Collective, parts: list[_Part], program: Program) -> tuple[str, str]:
+    part = parts[0]
+    whole, kept = _sizes(parts)
+    story = f"The code{_on(part)} all-reduces {whole} over {over(collective)} and then keeps a slice of {kept}."
+    if part.flow.fate.cut != "shard":
+        return story, _SCATTER_CURE if _is_one_shard(collective, part) else "Take the slice before the sum."
+    if part.flow.cause != "written":
+        compiler = f"the {program.platform.upper()} compiler's" if program.platform else "this compiler's"
+        other = "; the TPU compiler uses a reduce-scatter for large arrays" if program.platform == "cpu" else ""
+        story += f" That is {compiler} choice{other}."
+    return story, _SCATTER_CURE
+
+
+# Repeats in a loop what could run once
+
+
+def _needless_trips(collective: Collective, flow: Flow) -> int | None:
+    depth = max(flow.steady_loops, flow.summed_loops)
+    trips = [loop.trips for loop in collective.loops[len(collective.loops) - depth :]]
+    return None if None in trips else math.prod(trip or 0 for trip in trips)
+
+
+def _judge_loop(collective: Collective, part: _Part) -> float:
+    flow = part.flow
+    # Adding up after a reduce-scatter is meant: it keeps the total as small as a shard.
+    if not flow.steady_loops and not (flow.summed_loops and collective.kind == "all-reduce"):
+        return 0
+    trips = _needless_trips(collective, flow)
+    return 1 if trips is None else 1 - 1 / max(1, trips)
+
+
+def _tell_loop(collective: Collective, parts: list[_Part], program: Program) -> tuple[str, str]:
+    flow = parts[0].flow
+    trips = _needless_trips(collective, flow)
+    runs = f"The {collective.kind}{_on(parts[0])} runs on {f'each of {trips:,} trips' if trips else 'every trip'} of a loop"
+    if flow.steady_loops:
+        memory = ", if the gathered array fits in memory" if collective.kind == "all-gather" else ""
+        return f"{runs}, with the same values every time.", f"Do it once, before the loop{memory}."
+    return f"{runs}, and its results are only added up.", (
+        "Add up each device's partial sums in the loop and reduce once after it, inside jax.shard_map or with "
+        "an unreduced total."
+    )
+
+
+_RULES: dict[
+    str, tuple[Callable[[Collective, _Part], float], Callable[[Collective, list[_Part], Program], tuple[str, str]]]
+] = {
+    "gather-then-slice": (_judge_kept, _tell_kept),
+    "repeated-in-loop": (_judge_loop, _tell_loop),
+    "rebuilds-whole": (_judge_whole, _tell_whole),
+    "reduce-then-slice": (_judge_sum, _tell_sum),
+}

@@ -4,11 +4,13 @@ import dataclasses
 import os
 from typing import TYPE_CHECKING, Any
 
+from shardlens.analysis.explain import explain
+from shardlens.analysis.landmarks import with_landmarks
+from shardlens.api.foreign import compile_text
 from shardlens.api.report import Report, Stages
 from shardlens.model.chips import Slice
 from shardlens.model.errors import ShardlensError
 from shardlens.model.source import map_sources
-from shardlens.readers import load_module, read_program
 
 if TYPE_CHECKING:
     from shardlens.runtime.build import Build
@@ -29,7 +31,7 @@ def inspect(fn: Any, /, *args: Any, target: str | None = None, **kwargs: Any) ->
     if target is not None:
         Slice.parse(target, devices=1)  # Refuse a misspelt target before the wait for lowering.
     if isinstance(fn, str | bytes | os.PathLike):
-        build = _compile_text(fn, args, target)
+        build = compile_text(fn, args, target)
     else:
         from shardlens.runtime.compiling import compile_function
 
@@ -37,14 +39,11 @@ def inspect(fn: Any, /, *args: Any, target: str | None = None, **kwargs: Any) ->
     return _report(build, target)
 
 
-def _compile_text(source: str | bytes | os.PathLike, args: tuple, target: str | None) -> "Build":
-    language, text = load_module(source)
-    if language != "mlir":
-        raise ShardlensError("This is HLO, and only MLIR can be compiled. Use sl.read, which reports HLO as it is.")
-    module = read_program(text)
-    from shardlens.runtime.foreign import compile_module
-
-    return dataclasses.replace(compile_module(text, module.meshes, module.devices, target, args), name=module.name)
+def inspect_module(source: str | bytes | os.PathLike, *, target: str | None = None, mesh: Any = None) -> Report:
+    """`inspect` for MLIR, with `mesh` naming the axes as in `read`."""
+    if target is not None:
+        Slice.parse(target, devices=1)
+    return _report(compile_text(source, (), target, mesh), target)
 
 
 def _report(build: "Build", target: str | None) -> Report:
@@ -63,5 +62,9 @@ def _report(build: "Build", target: str | None) -> Report:
         partitioned=True,
         notes=program.notes + build.notes,
     )
+    if build.jaxpr is not None:
+        from shardlens.runtime.landmarks import find_landmarks
+
+        program = with_landmarks(explain(program), lambda sizes: find_landmarks(build.jaxpr, sizes))
     stages = Stages(build.stages | {"optimized": lambda: build.hlo}, build.why_no_stage)
     return Report(program, build.compiler, stages, build, target and str(Slice.parse(target, devices)))

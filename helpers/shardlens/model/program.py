@@ -1,5 +1,6 @@
 """A compiled or lowered program, reduced to its communication."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardlens.model.flow import Flow
@@ -19,6 +20,17 @@ class Operand:
     bytes: int | None
     source: Source | None = None
     backward: bool | None = None
+
+
+def summary_of(operands: Sequence[Operand]) -> tuple[Source | None, bool | None]:
+    """The line and the pass of a collective that carries `operands`.
+
+    Their order varies with the compiler's version, so the largest gives the line.
+    """
+    placed = [operand for operand in operands if operand.source]
+    largest = min(placed, key=lambda o: (-(o.bytes or 0), o.source and (o.source.line, o.source.file)), default=None)
+    directions = {operand.backward for operand in operands} - {None}
+    return largest.source if largest else None, directions.pop() if len(directions) == 1 else None
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ class Build:
     notes: tuple[str, ...] = ()
     relocate: Callable[[Source], Source | None] | None = None
     """Where a line that `hlo` names is now."""
+    jaxpr: Any = None
+    """Where it is at hand without tracing again."""
 
 
 def local_compiler(platform: str) -> tuple[str, str]:

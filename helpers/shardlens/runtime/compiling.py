@@ -28,7 +28,7 @@ def compile_function(fn: Any, args: tuple, kwargs: dict[str, Any], target: str |
     if traced := jax_stage(fn, jax.stages.Traced):
         lowered = traced.lower(lowering_platforms=None if target is None else ("tpu",))
         runner = _runner(lambda: fn.lower().compile(), lowered, args, kwargs)
-        return _from_lowered(lowered, target, lambda: traced, runner)
+        return dataclasses.replace(_from_lowered(lowered, target, lambda: traced, runner), jaxpr=traced.jaxpr)
     if lowered := jax_stage(fn, jax.stages.Lowered):
         return _from_lowered(lowered, target, None, _runner(fn.compile, lowered, args, kwargs))
     if not callable(fn):
@@ -45,7 +45,7 @@ def compile_function(fn: Any, args: tuple, kwargs: dict[str, Any], target: str |
             return call.fn(*call.args[:bound], *given, **{**call.kwargs, **named})
 
     build = _from_lowered(lowered, target, lambda: call.traced, _runner(lambda: in_scope, lowered, args, call.kwargs))
-    return dataclasses.replace(build, name=call.name)
+    return dataclasses.replace(build, name=call.name, jaxpr=call.traced.jaxpr if hasattr(call.fn, "trace") else None)
 
 
 def _runner(function: Callable[[], Any], stage: Any, args: tuple, kwargs: dict[str, Any]) -> Callable[..., Any]:
@@ -90,7 +90,7 @@ def _from_lowered(
         build.meshes = meshes or build.meshes
         build.stages = middle_stages(
             lambda options: lowered.compile(options),  # type: ignore[arg-type]
-            lambda options: compat.Module(lowered.as_text(debug_info=True)).compile(devices, 1, options),
+            lambda options: compat.Module(lowered.as_text(debug_info=True)).compile(devices, 1, options, load=True),
         )
         build.why_no_stage = ""
     else:

@@ -41,7 +41,10 @@ def read_hlo(text: str) -> Program:
     link(module)
     flow, devices = Dataflow(), Devices(module)
     schedule = Schedule(module, flow)
-    describer = Describer(devices, Tracer(module, flow, schedule, Metadata(module)), module.problems)
+    # Without metadata nothing tells the passes apart; with it, JAX names every step of a backward pass.
+    forward_only = bool(module.entry) and 'op_name="jit(' in text and "transpose(jvp" not in text
+    tracer = Tracer(flow, schedule, Metadata(module), whole_module=bool(module.entry), forward_only=forward_only)
+    describer = Describer(devices, tracer, module.problems)
     collectives = tuple(map(describer.describe, transfers(list(schedule.sites()), flow)))
     if module.cut_off and not collectives:
         raise ShardlensError(f"{module.problems[0]} No collective comes before that. Give the whole module.")

@@ -4,7 +4,7 @@ import dataclasses
 
 from shardlens.model.errors import ShardlensError
 from shardlens.model.mesh import Groups
-from shardlens.model.program import Collective, Operand
+from shardlens.model.program import Collective, Operand, summary_of
 from shardlens.model.traffic import total
 from shardlens.readers.groups import TooManyDevices
 from shardlens.readers.hlo.devices import Devices
@@ -19,12 +19,12 @@ from shardlens.readers.types import array_bytes
 class Describer:
     def __init__(self, devices: Devices, tracer: Tracer, problems: list[str]) -> None:
         self._devices, self._tracer, self._problems = devices, tracer, problems
-        self._known: dict[tuple[Instruction, int], Collective] = {}
+        self._known: dict[tuple, Collective] = {}
         self.notes: dict[str, None] = {}
 
     def describe(self, transfer: Transfer) -> Collective:
         site = transfer.site
-        key = site.instruction, len(site.loops)
+        key = site.instruction, site.callers[-1:], len(site.loops)
         if key in self._known:
             return dataclasses.replace(self._known[key], count=site.count, loops=site.loops, branch=site.branch)
         self._known[key] = self._describe(transfer)
@@ -63,22 +63,20 @@ class Describer:
             self.notes[f"The size of {instruction.name} is set at run time; the report gives its upper bound."] = None
         if "_xla_send_recv_validation" in instruction.attributes:
             self.notes[f"Some devices skip {instruction.name} on some trips; its count is an upper bound."] = None
-        traced = self._tracer.trace(transfer, len(inputs), n)
+        traced = self._tracer.trace(transfer, len(inputs))
         operands = tuple(
             Operand(shape.type if shape else "unknown", _bytes([shape], transfer.share), one.source, one.backward)
             for shape, one in zip(inputs, traced, strict=True)
         )
-        directions = {operand.backward for operand in operands} - {None}
-        # Merged operands come in an order that varies with the compiler's version, so the largest speaks for all.
-        placed = [(-(o.bytes or 0), o.source.line, o.source.file, i) for i, o in enumerate(operands) if o.source]
+        source, backward = summary_of(operands)
         return Collective(
             kind,
             groups,
             operand_bytes,
             result_bytes,
             site.count,
-            source=operands[min(placed)[-1]].source if placed else None,
-            backward=directions.pop() if len(directions) == 1 else None,
+            source=source,
+            backward=backward,
             operands=operands,
             result_types=tuple(shape.type if shape else "unknown" for shape in outputs),
             loops=site.loops,

@@ -13,6 +13,8 @@ _FILE = re.compile(rf"(\d{{1,9}})\s++{_TEXT}")
 _LOCATION = re.compile(r"(\d{1,9})\s++\{file_name_id=(\d{1,9}) [^}]*?\bline=(\d{1,9})\b")
 _FRAME = re.compile(r"(\d{1,9})\s++\{file_location_id=(\d{1,9}) parent_frame_id=(\d{1,9})\b")
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)")
+_CONTAINERS = ("shard_map", "while", "body", "cond", "closed_call", "checkpoint")
+_FUNCTION = re.compile(r"jit\(_?(cumsum|cumprod|roll)(?:_static|_dynamic)?\)+/[^/]*$")
 _ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 
@@ -24,8 +26,27 @@ class Origin(NamedTuple):
     @property
     def primitive(self) -> str:
         """Such as "dot_general"; empty if there is none."""
-        _, slash, last = self.path.partition("[")[0].rpartition("/")
-        return last if slash else ""
+        _, slash, last = (
+            self.path.rpartition("/") if self.path[-1:] != "]" else self.path.partition("[")[0].rpartition("/")
+        )
+        # A merged collective is named like "jit(f)/(psum:transpose(jvp())/psum)".
+        return last.rpartition(":")[2].strip("()") if slash else ""
+
+    @property
+    def function(self) -> str:
+        """The primitive, or the function of jax.numpy that it is part of where users know only that."""
+        match = _FUNCTION.search(self.path)
+        return match[1] if match else self.primitive
+
+    @property
+    def is_operation(self) -> bool:
+        """False for an argument, and for what only borrows the name of the loop or the shard_map around it."""
+        primitive = self.primitive
+        return primitive not in _CONTAINERS and "." not in primitive and (bool(primitive) or not self.path)
+
+    @property
+    def gradient(self) -> bool:
+        return "transpose(" in self.path and "rematted_computation" not in self.path
 
     @property
     def backward(self) -> bool | None:

@@ -81,7 +81,7 @@ def _elements(instruction: Instruction, shapes: list[Array | None]) -> list[Valu
     return [Value(instruction, (index,)) for index in range(len(shapes))]
 
 
-def _done(start: Instruction, flow: Dataflow) -> Instruction | None:
+def done_of(start: Instruction, flow: Dataflow) -> Instruction | None:
     for _ in range(100):
         users = (use.user for use in flow.uses(Value(start)) if use.user)
         following = next((user for user in users if user.opcode.endswith(("-done", "-update"))), None)
@@ -104,13 +104,13 @@ def _transfer(site: Site, flow: Dataflow) -> Transfer:
     caller = site.callers[-1] if site.callers else None
     done: Instruction | None = end
     if instruction.opcode.endswith("-start"):
-        done = _done(instruction, flow)
+        done = done_of(instruction, flow)
         if kind != "all-reduce" or isinstance(element(shape, 0), tuple):
             given, shape = element(shape, 0), element(shape, 1)
         if shape == () and done:
             shape = parse_shape(done.shape)
     elif caller and caller.opcode == "async-start" and instruction is instruction.parent.root:
-        done = _done(caller, flow)
+        done = done_of(caller, flow)
     elif kind == "all-reduce" and instruction.parent.name.startswith("all-reduce-scatter") and instruction.parent.root:
         kind, done = "reduce-scatter", instruction.parent.root
         shape = parse_shape(done.shape)

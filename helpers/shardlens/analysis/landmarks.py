@@ -1,0 +1,97 @@
+"""Give collectives back the lines that the compiler dropped, by matching them with operations of the jaxpr."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+
+from shardlens.model.flow import Cause, Flow, Landmark
+from shardlens.model.program import Collective, Operand, Program, summary_of
+
+_RESHARDS = ("reshard", "sharding_constraint", "shard_map")
+_SUMS = ("all-reduce", "reduce-scatter")
+
+
+def with_landmarks(program: Program, find: Callable[[Collection[int]], Sequence[Landmark]]) -> Program:
+    """`find` gives the landmarks that leave a device with one of the given numbers of elements."""
+    sizes = {size for c in program.collectives for flow in c.flows for size in _sizes(c, flow)}
+    by_size: dict[int, list[Landmark]] = defaultdict(list)
+    for landmark in find(sizes) if sizes else ():
+        by_size[landmark.size].append(landmark)
+    if not by_size:
+        return program
+    used: Counter[int] = Counter()
+    return dataclasses.replace(program, collectives=tuple(_match(c, by_size, used) for c in program.collectives))
+
+
+def _sizes(collective: Collective, flow: Flow) -> list[int]:
+    """The sizes at which a landmark could stand behind this array: as delivered, and as cut afterwards."""
+    size, kept = flow.fate.size, flow.fate.kept
+    if size is None or (flow.cause == "written" and flow.exact) or collective.kind == "all-to-all":
+        return []
+    return [size, round(size * kept)] if kept and flow.fate.cut == "shard" else [size]
+
+
+def _match(collective: Collective, by_size: dict[int, list[Landmark]], used: Counter[int]) -> Collective:
+    operands, flows = list(collective.operands), list(collective.flows)
+    for i, (operand, flow) in enumerate(zip(collective.operands, collective.flows, strict=False)):
+        candidates = [
+            (rank, used[id(landmark)], landmark, cause)
+            for size in dict.fromkeys(_sizes(collective, flow))
+            for landmark in by_size.get(size, ())
+            if (cause := _cause(landmark, collective, flow)) and (rank := _rank(landmark, operand, flow)) is not None
+        ]
+        if not candidates:
+            continue
+        _, _, landmark, cause = min(candidates, key=lambda c: (c[2].primitive in ("reshape", "shard_map"), c[0], c[1]))
+        used[id(landmark)] += 1
+        operands[i] = dataclasses.replace(operand, source=landmark.source or operand.source, backward=landmark.backward)
+        gradient = landmark.backward and not landmark.recomputed
+        flows[i] = dataclasses.replace(flow, cause=cause, primitive=landmark.primitive, gradient=gradient, exact=True)
+    if tuple(flows) == collective.flows and tuple(operands) == collective.operands:
+        return collective
+    source, backward = summary_of(operands)
+    return dataclasses.replace(
+        collective, source=source, backward=backward, operands=tuple(operands), flows=tuple(flows)
+    )
+
+
+def _cause(landmark: Landmark, collective: Collective, flow: Flow) -> Cause | None:
+    """What the landmark would be to this array, if it can be its cause at all."""
+    primitive, kind = landmark.primitive, collective.kind
+    if landmark.axes is not None and not set(collective.axes or ()) <= set(landmark.axes):
+        return None
+    if primitive == "reshape":
+        return "along" if kind == "all-gather" and flow.cause in ("operand", "result", "uneven") else None
+    if primitive not in _RESHARDS:
+        if flow.cause == "written":
+            return "written" if primitive == flow.primitive else None
+        # The TPU compiler turns a small reduce-scatter into a nameless all-reduce and a slice.
+        return (
+            "written" if "scatter" in primitive and kind in _SUMS and landmark.size <= (flow.fate.size or 0) else None
+        )
+    if flow.cause == "written" or landmark.axes == ():
+        return None
+    if landmark.unreduced:
+        return "unreduced" if kind in _SUMS else None
+    if landmark.uneven:
+        return "uneven" if kind == "all-gather" else None
+    moves = kind == "collective-permute" and flow.cause in ("operand", "reshard", None)
+    return "reshard" if kind == "all-gather" or moves else None
+
+
+def _rank(landmark: Landmark, operand: Operand, flow: Flow) -> int | None:
+    """How surely the two handle the same array; 0 is surest. None if nothing says that they do."""
+    if landmark.source == operand.source and (flow.cause in ("reshard", "reduction") or landmark.unreduced):
+        return 0
+    if flow.argument is not None and landmark.argument is not None:
+        if flow.argument != landmark.argument:
+            return None
+        return 1 if not landmark.made_at else 3 if flow.fate.used_at in landmark.made_at or landmark.unreduced else None
+    if landmark.made_at and landmark.made_at[0] in flow.made_at:
+        return 1 if operand.backward in (None, landmark.backward) else 2
+    if set(landmark.made_at) & set(flow.made_at) and landmark.primitive != "reshape":
+        return 3
+    # Where the array is an element of a loop's state, only its size and its mesh axes are left to go by.
+    if not landmark.made_at and landmark.argument is None and flow.argument is None and landmark.axes:
+        return 4 if operand.backward in (None, landmark.backward) else None
+    return None

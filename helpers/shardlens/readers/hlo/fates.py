@@ -1,0 +1,190 @@
+"""What becomes of the array that a collective delivers: a short walk along its uses."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shardlens.model.flow import Cause, Fate
+from shardlens.readers.hlo.dataflow import Dataflow, Use, Value
+from shardlens.readers.hlo.metadata import Metadata, Origin
+from shardlens.readers.hlo.opcodes import ALONG_PRIMITIVES, ELEMENTWISE, PRODUCT_PRIMITIVES, REARRANGING, SOLVERS
+from shardlens.readers.hlo.schedule import Schedule
+from shardlens.readers.hlo.shapes import size
+from shardlens.readers.hlo.syntax import Instruction
+from shardlens.readers.hlo.transfers import done_of
+from shardlens.readers.hlo.work import is_product
+
+_MOST_USES = 96
+_EXTENDING = ("pad", "concatenate", "reverse", "dynamic-update-slice")
+_WHOLE = ("sort", "fft", "reduce-window", "cholesky", "triangular-solve", "topk", "select-and-scatter", "scatter")
+_PREFETCH = ("slice-start", "slice-done")
+
+
+@dataclass
+class Survey:
+    kept: float | None = 0.0
+    cut: Literal["shard", "slice", "lookup"] | None = None
+    by_device: bool = False
+    multiplied: bool = False
+    regathered: bool = False
+    size: int | None = None
+    trimmed: bool = False
+    """Whether the compiler cuts padding off it."""
+    returned: bool = False
+    need: tuple[Cause, Origin] | None = None
+    """The first operation that could not have worked on a shard."""
+    users: list[Origin] = field(default_factory=list)
+    """Of the operations met, nearest first, those with a line."""
+
+    @property
+    def fate(self) -> Fate:
+        kept = None if self.kept is None else min(1.0, self.kept)
+        used_at = self.first_user.source if self.first_user else None
+        return Fate(kept, self.cut, self.by_device, self.multiplied, self.regathered, self.size, used_at)
+
+    def keep(self, fraction: float) -> None:
+        if self.kept is not None:
+            self.kept += fraction
+
+    def needs(self, cause: Cause, origin: Origin) -> None:
+        if cause == "along" and origin.primitive and origin.primitive not in ALONG_PRIMITIVES | SOLVERS:
+            return  # The compiler's own cutting and joining, in the name of some other operation.
+        self.insists(cause, origin)
+
+    def insists(self, cause: Cause, origin: Origin) -> None:
+        # One gather may serve both passes, and the forward one comes first.
+        if self.need is None or (self.need[1].backward and origin.backward is False):
+            self.need = cause, origin
+
+    @property
+    def first_user(self) -> Origin | None:
+        return min(self.users, key=lambda user: bool(user.backward), default=None)
+
+
+class Surveyor:
+    def __init__(self, flow: Dataflow, schedule: Schedule, metadata: Metadata, *, whole_module: bool) -> None:
+        self._flow, self._schedule, self._metadata, self._whole_module = flow, schedule, metadata, whole_module
+
+    def survey(self, start: Value, elements: int | None, inherited: Origin | None, *, thorough: bool) -> Survey:
+        """Unless `thorough`, stop once all of the array is known to be read. `inherited` names no real user."""
+        found = Survey(size=elements)
+        # The runs are those of the loops entered. Past a slice, or any other use that has been counted, they are 0.
+        pending: deque[tuple[Value, float]] = deque([(start, 1.0)])
+        seen: set[tuple[Instruction | None, int, bool]] = set()
+        while pending:
+            value, runs = pending.popleft()
+            for use in self._flow.uses(value):
+                key = use.user, use.number, bool(runs)
+                if key in seen:
+                    continue
+                seen.add(key)
+                if len(seen) > _MOST_USES or use.number < 0:
+                    found.kept = None
+                    return found
+                inner = runs
+                for loop in use.loops if runs else ():
+                    trips = self._schedule.trips(loop)
+                    inner *= float("inf") if trips is None else max(1, trips)
+                if onward := self._visit(use, inner, found, inherited):
+                    pending.append(onward)
+                if not thorough and (found.kept or 0) >= 1:
+                    return found
+        if not seen or not found.kept:
+            found.kept = None
+        return found
+
+    def _visit(self, use: Use, runs: float, found: Survey, inherited: Origin | None) -> tuple[Value, float] | None:
+        user = use.user
+        if user is None:
+            found.returned |= bool(runs) and self._whole_module
+            found.keep(runs and 1)
+            return None
+        opcode, result = user.opcode, Value(user, (), use.value.calls)
+        origin = self._metadata.of(user)
+        if origin.is_operation and origin.source and (origin != inherited or opcode not in REARRANGING):
+            found.users.append(origin)
+        if opcode in ELEMENTWISE or opcode in REARRANGING or _only_copies(user):
+            return result, runs
+        if user.kind == "all-gather":
+            found.regathered = bool(runs)
+            end = self._gathered(user, use.number)
+            if end and runs:
+                found.size = size(end.instruction.shape)
+            found.keep(0 if end else 1)
+            return (end, runs) if end else None
+        if opcode in ("slice", "dynamic-slice", "gather") and use.number == 0:
+            return self._slice(result, origin, runs, found)
+        found.keep(runs and 1)
+        if is_product(user) or origin.primitive in PRODUCT_PRIMITIVES or _is_kernel(user, origin):
+            found.multiplied = found.multiplied or origin.primitive not in SOLVERS
+            if runs or found.cut == "shard":
+                found.needs("along" if origin.primitive in SOLVERS else "product", origin)
+            return None
+        if not runs:
+            return (result, 0) if opcode in _EXTENDING else None
+        if opcode in _EXTENDING and (opcode != "dynamic-update-slice" or use.number == 0):
+            found.needs("along", origin)
+            return result, 0
+        indexes = opcode == "scatter" and use.number
+        if (opcode in _WHOLE and not indexes) or opcode == "custom-call" or origin.primitive in ("sort", "top_k"):
+            found.insists("along", origin)
+        return None
+
+    def _gathered(self, gather: Instruction, number: int) -> Value | None:
+        end = done_of(gather, self._flow) if gather.opcode.endswith("-start") else gather
+        if end is None or (gather.parent.callers and gather.parent.callers[0].opcode == "fusion"):
+            return None
+        return Value(end, (number,) if end.shape.startswith("(") else ())
+
+    def _slice(self, result: Value, origin: Origin, runs: float, found: Survey) -> tuple[Value, float]:
+        user = result.instruction
+        before, after = size(user.operands[0].shape), size(user.shape)
+        if not runs:
+            if user.opcode == "dynamic-slice" and not found.cut and self._by_device(result):
+                found.cut = "shard"
+            return result, 0
+        if not before or after is None:
+            found.keep(1)
+            return result, 0
+        asked = origin.primitive in ("slice", "dynamic_slice", "gather", "split", "squeeze")
+        if user.opcode == "slice" and not origin.path and 2 * after > before:
+            found.trimmed, found.size = True, after
+            return result, runs
+        if after == before and user.opcode != "gather":
+            return result, runs
+        found.keep(after / before * (1 if user.opcode == "slice" else runs) if after else 0)
+        by_device = user.opcode == "dynamic-slice" and self._by_device(result)
+        found.by_device |= by_device
+        if user.opcode == "gather":
+            found.cut = found.cut or "lookup"
+            found.needs("lookup", origin)
+        elif by_device and not asked:
+            found.cut = found.cut or "shard"
+        else:
+            found.cut = found.cut or "slice"
+            if origin.primitive not in PRODUCT_PRIMITIVES:
+                found.needs("along", origin)
+        return result, 0
+
+    def _by_device(self, cut: Value) -> bool:
+        """Whether a dynamic-slice starts where the device's own number says."""
+        pending = cut.operands()[1:]
+        for _ in range(_MOST_USES):
+            if not pending:
+                break
+            maker = self._flow.first_maker(pending.pop())
+            if maker.instruction.opcode in ("partition-id", "replica-id"):
+                return True
+            pending += maker.operands()[:3]
+        return False
+
+
+def _only_copies(user: Instruction) -> bool:
+    """The TPU compiler fetches an array into faster memory slice by slice, and joins the slices again."""
+    return user.opcode in _PREFETCH or (user.opcode == "custom-call" and '"ConcatBitcast"' in user.attributes)
+
+
+def _is_kernel(user: Instruction, origin: Origin) -> bool:
+    return user.opcode == "custom-call" and (
+        origin.primitive == "pallas_call" or user.word("custom_call_target") == "tpu_custom_call"
+    )

@@ -1,0 +1,141 @@
+"""Operations of a jaxpr that cause traffic, but whose lines the compiler may drop."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from shardlens.model.flow import Landmark
+from shardlens.model.source import Source, is_library
+
+_RESHARDS = ("reshard", "sharding_constraint")
+_COLLECTIVES = ("psum", "pmax", "pmin", "all_gather", "reduce_scatter", "unreduced_psum", "unreduced_reduce_scatter")
+_SAME_SHAPE = ("dot_general", "conv_general", "sort", "cum", "fft", "rev", "scatter", "dynamic_update", *_COLLECTIVES)
+"""Their result may have their operand's shape, although they do not work element by element."""
+_CALLS = ("jit", "shard_map", "checkpoint", "remat", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call")
+_MOST_LINES = 8
+
+
+class _Step(NamedTuple):
+    """An equation, with what is known of the variables around it."""
+
+    equation: Any
+    caller: "_Step | None"
+    made: "dict[Any, _Step | str]"
+    """The step that makes each variable, or the name of the argument that it is."""
+
+    @property
+    def source(self) -> Source | None:
+        traceback = self.equation.source_info.traceback
+        for frame in traceback.frames if traceback else ():
+            if not is_library(frame.file_name):
+                return Source(frame.file_name, frame.line_num)
+        return self.caller.source if self.caller else None
+
+    @property
+    def path(self) -> str:
+        return f"{self.caller.path if self.caller else ''}/{self.equation.source_info.name_stack}"
+
+    def maker(self, variable: Any) -> "_Step | str | None":
+        return None if hasattr(variable, "val") else self.made.get(variable)
+
+
+def find_landmarks(jaxpr: Any, sizes: Collection[int]) -> tuple[Landmark, ...]:
+    """Those whose result has one of `sizes` elements on a device, in program order."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    arguments: dict[Any, _Step | str] = dict(zip(jaxpr.invars, jaxpr.debug_info.arg_names or (), strict=False))
+    return tuple(landmark for step in _steps(jaxpr, None, arguments) for landmark in _landmarks(step, sizes))
+
+
+def _steps(jaxpr: Any, caller: _Step | None, made: dict[Any, _Step | str]) -> Iterator[_Step]:
+    for equation in jaxpr.eqns:
+        step = _Step(equation, caller, made)
+        yield step
+        made.update(dict.fromkeys(equation.outvars, step))
+        for value in equation.params.values() if equation.primitive.name != "pallas_call" else ():
+            for inner in value if equation.primitive.name == "cond" and isinstance(value, tuple) else (value,):
+                if not hasattr(inner, "eqns"):
+                    continue
+                inner = getattr(inner, "jaxpr", inner)
+                calls = equation.primitive.name in _CALLS
+                given = zip(inner.invars, map(step.maker, equation.invars), strict=False) if calls else ()
+                inside = {variable: maker for variable, maker in given if maker}
+                yield from _steps(inner, step, inside)
+                returned = _Step(equation, caller, inside).maker
+                results = zip(equation.outvars, map(returned, inner.outvars), strict=False) if calls else ()
+                made.update((variable, maker) for variable, maker in results if maker)
+
+
+def _entries(spec: Any) -> list[tuple]:
+    """The mesh axes on each dimension."""
+    parts = getattr(spec, "partitions", None) or getattr(spec, "_partitions", ())
+    return [part if isinstance(part, tuple) else () if part is None else (part,) for part in parts]
+
+
+def _landmarks(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
+    equation = step.equation
+    name = equation.primitive.name
+    if name == "shard_map":
+        yield from _entrances(step, sizes)
+    if name not in (*_RESHARDS, "reshape") and not name.startswith(_COLLECTIVES):
+        return
+    for operand, result in zip(equation.invars, equation.outvars, strict=False):
+        before, after = operand.aval, result.aval
+        sharding = equation.params["sharding"] if name == "sharding_constraint" else getattr(after, "sharding", None)
+        if not isinstance(sharding, jax.NamedSharding):
+            continue
+        if name == "reshape" and [n for n in before.shape if n > 1] == [n for n in after.shape if n > 1]:
+            continue
+        entries = _entries(sharding.spec)
+        pieces = [math.prod(sharding.mesh.shape.get(axis, 1) for axis in entry) for entry in entries]
+        split = [n for n, length in zip(pieces, after.shape, strict=False) if length % n == 0]
+        size = math.prod(after.shape) // math.prod(split)
+        if size not in sizes:
+            continue
+        axes, summed = None, frozenset()
+        if name == "reshard":
+            summed = before.sharding.spec.unreduced - sharding.spec.unreduced
+            old = _entries(before.sharding.spec)
+            moved = [axis for was, now in zip(old, entries, strict=False) if was != now[: len(was)] for axis in was]
+            axes = tuple(map(str, (*moved, *summed)))
+        made_at, argument = _history(step, operand)
+        path = step.path
+        yield Landmark(
+            name,
+            step.source,
+            "transpose(" in path,
+            size,
+            made_at,
+            argument,
+            axes,
+            unreduced=bool(summed),
+            uneven=len(split) < len(pieces),
+            recomputed="rematted_computation" in path,
+        )
+
+
+def _entrances(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
+    """A shard_map reshards its arguments to fit its `in_specs`. The first line of its body stands for it."""
+    body = step.equation.params["jaxpr"]
+    for operand, block in zip(step.equation.invars, body.invars, strict=False):
+        size = getattr(block.aval, "size", None)
+        if size in sizes:
+            first = _Step(body.eqns[0], step, {}) if body.eqns else step
+            yield Landmark("shard_map", first.source, "transpose(" in step.path, size, *_history(step, operand))
+
+
+def _history(step: _Step, variable: Any) -> tuple[tuple[Source, ...], str | None]:
+    lines: list[Source] = []
+    for _ in range(_MOST_LINES):
+        maker = step.maker(variable)
+        if not isinstance(maker, _Step):
+            return tuple(lines), maker
+        step, equation = maker, maker.equation
+        lines += filter(None, [step.source])
+        size = getattr(variable.aval, "size", None)
+        alike = [v for v in equation.invars if getattr(v.aval, "size", None) == size]
+        if not alike or equation.primitive.name.startswith(_SAME_SHAPE):
+            break
+        variable = alike[0]
+    return tuple(lines), None
