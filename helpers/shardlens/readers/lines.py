@@ -14,7 +14,8 @@ HLO_TABLE = r'(?:FileNames|FunctionNames|FileLocations|StackFrames)[ \t]*+$|\d++
 
 _DIALECT = r"(?:stablehlo|mhlo|chlo|vhlo|sdy|func|arith|shape|builtin)"
 MLIR_HEADER = (
-    r'(?:builtin\.)?module(?:[ \t]++@(?:[\w$.\-]++|"[^"\n]*+"))?\s*+(?:attributes\s*+)?\{|"builtin\.module"\s*+\('
+    r'(?:builtin\.)?module(?:\s++@(?:[\w$.\-]++|"[^"\n]*+"))?\s*+'
+    r'(?:attributes\s*+\{|\{(?=\s*+(?:[%"}]|//|func\b|module\b|\w++\.\w|\Z)))|"builtin\.module"\s*+\('
 )
 MLIR_ALIAS = r"[#!][A-Za-z_][\w$.\-]*+[ \t]*+=[ \t]*+(?:loc\(|[#!]\w|[a-z_]++<)"
 MLIR_OPERATION = (

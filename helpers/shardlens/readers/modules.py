@@ -56,8 +56,13 @@ def find_module(text: str, what: str) -> tuple[str, str, list[str]]:
     return chosen.language, _only(text, chosen.spans), doubts
 
 
+def _gaps(text: str, spans: list[Span]) -> list[Span]:
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
 def _only(text: str, spans: list[Span]) -> str:
-    if len(spans) == 1 and not text[: spans[0][0]].strip() and not text[spans[0][1] :].strip():
+    if not any(text[start:stop].strip() for start, stop in _gaps(text, spans)):
         return text
     parts, done = [], 0
     for start, stop in spans:
@@ -124,7 +129,7 @@ def _past_braces(text: str, position: int, pattern: re.Pattern[str] = _BRACE, st
 
 def _hlo_spans(text: str, start: int, body: int, stop: int) -> list[Span]:
     """A module runs to the end of its entry computation and of any that follow it directly."""
-    entry = re.compile(r"ENTRY[ \t]++%?[\w.\-]++\s*+[({]").search(text, start, stop)
+    entry = re.compile(r"ENTRY[ \t]++%?[\w.\-]++\s*+[({]").search(text, max(start, text.rfind("\n", 0, body)), stop)
     if entry is None:
         parts = _part_spans(text, body + 1, stop, "hlo")
         named_alone = not text[:start].strip() and not text[body:].strip()
@@ -261,9 +266,7 @@ def _other_modules(text: str, found: list[Found], chosen: Found) -> str | None:
 def _stray_collective(text: str, found: list[Found]) -> str | None:
     """A collective outside the modules is either quoted from them, or lost."""
     spans = [span for module in found for span in module.spans]
-    edges = [0, *(edge for span in spans for edge in span), len(text)]
-    gaps = zip(edges[::2], edges[1::2], strict=True)
-    for seen, groups in enumerate(match for gap in gaps for match in _GROUPS.finditer(text, *gap)):
+    for seen, groups in enumerate(match for gap in _gaps(text, spans) for match in _GROUPS.finditer(text, *gap)):
         line = text[text.rfind("\n", 0, groups.start()) + 1 : _line_end(text, groups.end())]
         operation = _COLLECTIVE.search(line)
         quoted = line[operation.start() if operation else line.index(groups[0]) :][:60].rstrip(" .`")

@@ -106,7 +106,7 @@ def _unescape(text: str) -> str:
 
 def _unescape_line(line: str, first_break: int) -> str:
     code = CODE.search(line, 0, first_break)
-    quotes = [m.start() for m in re.finditer(r"""(?<!\\)["']""", line[: code.start() if code else first_break])]
+    quotes = [m.start() for m in re.finditer(r"""(?<!\\)(?:"'?|'"?)""", line[: code.start() if code else first_break])]
     if not quotes:
         return _decode(line)
     quote = line[quotes[-1]]

@@ -195,13 +195,12 @@ def location(text: str) -> Span | None:
 
 
 def signature(text: str) -> tuple[list[Tensor], list[Tensor]]:
-    """The operand and result types after an operation's last colon. One type alone stands for both."""
+    """The operand and result types after an operation's last colon. One type alone is the result's."""
     where = location(text)
     text = text[: where[0]] if where else text
     found = {mark: offset for offset, mark in marks(text)}
     if ":" not in found:
         raise ShardlensError("it has no type")
     if found.get("->", 0) < found[":"]:
-        both = tensors(text[found[":"] :])
-        return both, both
+        return [], tensors(text[found[":"] :])
     return tensors(text[found[":"] : found["->"]]), tensors(text[found["->"] :])

@@ -82,7 +82,7 @@ def read_transfer(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> T
     elif kind in ("collective-broadcast", "collective-reduce"):
         operands = operands[: len(results)]  # One more names the root.
     if not (operands and results):
-        raise ShardlensError("its type names no array")
+        raise ShardlensError("its type does not name both its operands and its results")
     if len(operands) == len(results) == 1 and (after := result_sharding(module, op, 0)) and any(after.dims):
         pieces = after.without(manual).pieces()
         operands, results = [local(operands[0], pieces)], [local(results[0], pieces)]

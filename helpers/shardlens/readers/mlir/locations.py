@@ -34,13 +34,13 @@ class Locations:
         return self._known[text]
 
     def _resolve(self, text: str) -> Place:
-        names: list[str] = []
+        name = ""
         for string, line in self._strings(text):
             if not line:
-                names.append(string)
+                name = name or string * (not string.endswith(":"))  # "psum:" only gives the operation's type.
             elif int(line) and not is_library(string):
-                return Place(Source(string, int(line)), "/".join(names[:2]))
-        return Place(None, "/".join(names[:2]))
+                return Place(Source(string, int(line)), name)
+        return Place(None, name)
 
     def _strings(self, text: str) -> Iterator[tuple[str, str]]:
         """Names, and files with their lines, in the order written: a callee comes before its caller."""

@@ -23,7 +23,8 @@ _NAME = (
     r"|(?:return|call|func|module|constant)(?![\w$.\-]|\s*+[=,])"
 )
 _WORD = r"[%#!@^]?[\w$.\-]++"
-_FLAT = rf'[(\[](?:[^(){{}}\[\]"]++|{STRING})*+[)\]]'
+_PLAIN = rf'(?:[^(){{}}\[\]"]++|{STRING})*+'
+_FLAT = rf"\({_PLAIN}\)|\[{_PLAIN}\]"
 _HEAD = re.compile(rf"(?P<results>{_RESULTS})?(?P<name>{_NAME}|\^[\w$.\-]++|[#!][\w$.\-]++(?=\s*+=))")
 _STARTS = rf"{_RESULTS}|{_NAME}|\^\w|[#!][\w$.\-]++\s*+="
 # Each passes over what cannot change the tree: the first outside brackets, where an operation may start.

@@ -171,8 +171,10 @@ def trip_count(op: Op, scope: Scope) -> int | None:
     relation, (counter, bound) = direction[1], (condition.passed(compare)(side, 0) for side in (0, 1))
     if counter and counter.slot is None:
         relation, counter, bound = _MIRRORED[relation], bound, counter
-    if counter is None or counter.slot is None or bound is None or bound.slot is not None:
+    if counter is None or bound is None or bound.slot is not None:
         return None
+    if counter.slot is None:
+        return _trips(relation, bound.offset - counter.offset, 0)
     first, step = scope.passed(op)(counter.slot, 0), body_again.term(body_again.returned(counter.slot))
     if first is None or first.slot is not None or step is None or step.slot != counter.slot:
         return None
@@ -197,6 +199,7 @@ def _trips(relation: str, distance: int, step: int) -> int | None:
     if relation == "EQ":
         return 0 if distance else 1 if step else None
     if relation == "NE":
-        return distance // step if step and distance % step == 0 and distance // step >= 0 else None
+        reached = step and distance % step == 0 and distance * step > 0
+        return distance // step if reached else None if distance else 0
     distance += relation == "LE"
     return 0 if distance <= 0 else -(-distance // step) if step > 0 else None

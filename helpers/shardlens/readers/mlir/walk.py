@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardlens.model.errors import ShardlensError
+from shardlens.model.flow import Flow
 from shardlens.model.limits import MAX_NESTING
 from shardlens.model.mesh import Groups, Mesh
 from shardlens.model.program import PAIRWISE, Collective, Loop, Operand
@@ -27,6 +28,7 @@ MAX_COLLECTIVES = 1 << 17
 """Each call site lists its callee's collectives again, so a short text can stand for very many."""
 
 _RUN_ONCE = ("manual_computation", "named_computation", "async_start", "fusion")
+_PRIMITIVES = ("psum", "pmax", "pmin", "ppermute", "all_gather", "all_to_all", "reduce_scatter", "ragged_all_to_all")
 _ENTRY_NAMES = ("jit(", "pjit(", "pmap(")
 
 
@@ -41,6 +43,10 @@ class Context:
     mesh: Mesh | None = None
     source: Source | None = None
     backward: bool | None = None
+    gradient: bool = False
+    """Whether it is transposed, and not a forward step that the backward pass computes again."""
+    primitive: str = ""
+    """JAX's name for the innermost operation."""
 
     def times(self, factor: int | None) -> "Context":
         return dataclasses.replace(self, count=None if factor is None or self.count is None else self.count * factor)
@@ -133,12 +139,18 @@ class Walk:
         if self.module.is_cut(op):
             return context
         place = self.module.locations.of(op.text)
-        backward = context.backward
+        backward, gradient = context.backward, context.gradient
         if "transpose(jvp" in place.name:
-            backward = True
+            backward = gradient = True
         elif backward is None and place.name.startswith(_ENTRY_NAMES):
             backward = False
-        return dataclasses.replace(context, source=place.source or context.source, backward=backward)
+        return dataclasses.replace(
+            context,
+            source=place.source or context.source,
+            backward=backward,
+            gradient=gradient and "rematted_computation" not in place.name,
+            primitive=place.name.partition("[")[0].rpartition("/")[2],
+        )
 
     def _entered(self, op: Op, scope: Scope, context: Context) -> list[tuple[Scope, Context]]:
         module, line = self.module, self.module.line(op)
@@ -198,6 +210,7 @@ class Walk:
         operands = tuple(
             Operand(str(t or "unknown"), t and t.bytes, context.source, context.backward) for t in transfer.operands
         )
+        from_jax = context.primitive.startswith(_PRIMITIVES) and not op.name.startswith("sdy.")
         self.collectives.append(
             Collective(
                 kind,
@@ -209,6 +222,8 @@ class Walk:
                 source=context.source,
                 backward=context.backward,
                 operands=operands,
+                reason=f"The module itself asks for it, with {op.name}.",
+                flows=(Flow("written", context.primitive, context.gradient),) * len(operands) if from_jax else (),
                 result_types=tuple(str(t or "unknown") for t in transfer.results),
                 loops=context.loops,
                 branch=context.branch,
