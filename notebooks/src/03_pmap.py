@@ -30,7 +30,7 @@ from jax.sharding import PartitionSpec as P
 #
 # `jax.pmap(f)(x)` computes the same as `np.stack([f(item) for item in x])`, but each turn of that loop runs on a device
 # of its own, all at once. You write `f` for **one item**. There is no mesh to make and no spec to give: the length of
-# the first dimension of `x`, its **leading axis**, is the number of devices used.
+# the first dimension of `x`, which JAX's documentation calls its **leading axis**, is the number of devices used.
 #
 # **Predict.** `x` has shape `(4, 2)`. What shape does `with_total` see, and what is the shape of the result?
 
@@ -61,7 +61,7 @@ sl.show(extended)
 # `in_axes` has an entry for each argument. A number is the dimension to deal out to the devices, 0 by default. `None`
 # gives every device the whole argument, which is what you want for a model's weights.
 #
-# **Predict.** Each device multiplies its row by the whole of `[10, 1]`. Which number does device 2 get?
+# **Predict.** Each device takes the dot product of its row with the whole of `[10, 1]`. Which number does device 2 get?
 
 # %%
 dots = jax.pmap(jnp.dot, axis_name="i", in_axes=(0, None))(x, np.array([10, 1], np.float32))
@@ -97,7 +97,8 @@ sl.show(row_sum=own, psum=summed, pmean=averaged)
 # where `psum(row, "i").sum()` sends a row.
 #
 # All four devices hold the same `psum`, and `pmap` has stacked the four copies regardless. That is why you see
-# `loss[0]` all over old training loops. With `out_axes=None` you get one replicated array instead.
+# `loss[0]` all over old training loops. It is not free: JAX does not know that the copies are equal, so it sends device
+# 0's to all the others. With `out_axes=None` you get one replicated array, and nothing more is sent.
 #
 # ## A data-parallel step
 #
@@ -141,6 +142,7 @@ step = jax.pmap(update, axis_name="i", in_axes=(None, 0, 0), out_axes=None)
 
 whole_batch = jax.grad(loss)(start, inputs, targets)  # On one device, for comparison.
 np.testing.assert_allclose(step(start, *dealt), start - 0.25 * whole_batch)
+assert whole_batch.tolist() == [-3, -6]
 print("gradient of the whole batch:", whole_batch)
 
 report = sl.inspect(step, start, *dealt)
@@ -148,9 +150,12 @@ assert [c.kind for c in report.collectives] == ["all-reduce"] and report.sent_by
 report
 
 # %% [markdown]
-# One all-reduce, of the gradient. The gradient takes 8 bytes, and an all-reduce over four devices sends 2 × 3/4 of
-# that, 12 bytes. The examples never leave their devices, so **the traffic of data parallelism depends on the size of
-# the model and not on the size of the batch**.
+# The four rows average to `[-3, -6]`. The step runs one all-reduce, of the gradient. The gradient takes 8 bytes, and an
+# all-reduce over four devices sends 2 × 3/4 of that, 12 bytes. The examples never leave their devices, so **the traffic
+# of data parallelism depends on the size of the model and not on the size of the batch**.
+#
+# (The report says `forward` because you called the `pmean` yourself. It keeps `backward` for the collectives that
+# `jax.grad` adds, which you will meet in [lesson 7](07_gradients.ipynb).)
 #
 # Every device applies the same update to the same weights, so the copies stay equal, and we can feed the result back
 # in.
@@ -173,7 +178,7 @@ print(np.round(np.asarray(fitted), 2))
 
 # %% tags=["nbval-ignore-output"]
 column_sums = jax.pmap(lambda row: jax.lax.psum(row, "i"), axis_name="i")
-jaxpr = str(jax.make_jaxpr(column_sums)(x))
+jaxpr = jax.make_jaxpr(column_sums)(x).pretty_print(use_color=False)
 assert all(word in jaxpr for word in ("jit[", "shard_map[", "check_vma=False", "squeeze", "broadcast_in_dim"))
 print(jaxpr)
 
@@ -181,9 +186,9 @@ print(jaxpr)
 # Read it from the outside in:
 #
 # 1. `jit` compiles the whole thing.
-# 2. `shard_map` runs a function on each device's shard, over a mesh that `pmap` made: `Mesh('i': 4)`. Its `in_specs`
-#    and `out_specs`, both `P('i')`, say how the argument and the result are sharded. [Lesson 4](04_shard_map.ipynb) is
-#    all about it.
+# 2. `shard_map`, which lesson 2 borrowed, runs a function on each device's shard, over a mesh that `pmap` made:
+#    `Mesh('i': 4)`. Its `in_specs` and `out_specs`, both `P('i')`, say how the argument and the result are sharded.
+#    [Lesson 4](04_shard_map.ipynb) is all about it.
 # 3. A shard of `x` has shape `[1,2]`. `squeeze` drops the 1, your function runs, and `broadcast_in_dim` puts a 1 back.
 # 4. `check_vma=False` turns off a check that the devices agree where you say that they do. So if you forget the `pmean`
 #    in `update`, `out_axes=None` raises no error, and you read the weights of one device.
@@ -241,8 +246,9 @@ sl.show(row_sums)
 # you do not name one. Add that line to an old script, and a `pmap` far away from it breaks.
 
 # %% tags=["nbval-ignore-output"]
+data_mesh = jax.make_mesh((4,), ("data",))
 message = ""
-with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+with jax.set_mesh(data_mesh):
     try:
         column_sums(x)
     except ValueError as error:
@@ -256,9 +262,8 @@ print(message)
 # one for good, `with jax.set_mesh(None):` puts it aside.
 
 # %%
-with jax.set_mesh(jax.make_mesh((4,), ("data",))):  # noqa: SIM117
-    with jax.set_mesh(None):
-        print(column_sums(x))
+with jax.set_mesh(data_mesh), jax.set_mesh(None):  # The second puts the first aside.
+    print(column_sums(x))
 
 # %% [markdown]
 # ## A common mistake: one `pmap` inside another

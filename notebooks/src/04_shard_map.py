@@ -22,8 +22,8 @@ except ModuleNotFoundError:
 sl.setup(devices=4)
 
 # %% [markdown]
-# We arrange the four devices in two ways, as a `line` and as a `grid`. Their axes are of type `Auto`, which lets the
-# compiler move data wherever you have not taken charge. [Lesson 5](05_jit_and_named_sharding.ipynb) is about that.
+# We arrange the four devices in two ways, as a `line` and as a `grid`. We give their axes the type `Auto`, which lets
+# the compiler move data wherever you have not taken charge. [Lesson 5](05_jit_and_named_sharding.ipynb) is about that.
 
 # %%
 import jax
@@ -119,7 +119,8 @@ def doubled(whole):
 
 
 fetching = sl.inspect(doubled, v)
-assert [c.kind for c in fetching.collectives] == ["all-gather"]
+if jax.default_backend() == "cpu":  # The TPU compiler does a gather this small with an all-reduce.
+    assert [c.kind for c in fetching.collectives] == ["all-gather"]
 fetching
 
 # %% [markdown]
@@ -151,16 +152,18 @@ def print_types(block, scale):
     print("psum(block, ('x', 'y'))", jax.typeof(jax.lax.psum(block, ("x", "y"))))
 
 
-jax.eval_shape(print_types, matrix, 10.0)  # Traces the function, and runs nothing.
+jax.eval_shape(print_types, matrix, np.float32(10))  # Traces the function, and runs nothing.
 
 # %% [markdown]
 # Three rules cover it.
 #
 # 1. An argument varies over the axes that its spec names.
 # 2. The result of an ordinary operation varies over every axis that any of its operands does.
-# 3. An all-reduce (`psum`, `pmean`, `pmax`, `pmin`) makes its result invariant over its axes.
+# 3. An all-reduce (`psum`, `pmean`, `pmax`, `pmin`) makes its result invariant over its axes. The other four
+#    collectives give results that vary.
 #
-# JAX calls these the *varying manual axes*, or VMA. A **manual** axis is one that `shard_map` has handed over to you.
+# JAX calls the axes in `{V:...}` a value's *varying manual axes*, or VMA. A **manual** axis is one that `shard_map` has
+# handed over to you.
 #
 # ## A common mistake: silencing the check
 #
@@ -185,10 +188,9 @@ except ValueError as error:
 
 # %%
 silenced = jax.jit(jax.shard_map(total, mesh=line, in_specs=P("x"), out_specs=P(), check_vma=False))(v)
-held = [float(shard.data) for shard in silenced.addressable_shards]
-assert held == [3, 7, 11, 15]
-print("the result:      ", silenced)
-print("the devices hold:", held)
+assert [float(shard.data) for shard in silenced.addressable_shards] == [3, 7, 11, 15]
+print("the result:", silenced)
+sl.show(silenced)
 
 # %% [markdown]
 # 3, not 36. The array claims to be replicated, so JAX reads it from one device. The other three hold other numbers, and
@@ -288,6 +290,7 @@ def position():
     return jnp.full((1, 1), 10 * jax.lax.axis_index("x") + jax.lax.axis_index("y"))
 
 
+assert position().tolist() == [[0, 1], [10, 11]]
 sl.show(position())
 
 # %% [markdown]
@@ -500,6 +503,7 @@ sl.exercise("04-running-total").check(running_total)
 
 # %% [markdown]
 # This is a good place to stop. When you come back, run the first two code cells of the lesson and carry on from here.
+# (The tally at the end counts only the checks run since the kernel started.)
 #
 # ---
 #
@@ -794,7 +798,7 @@ sl.exercise("04-matmul").check(grid_product)
 # ### Exercise 4.7: A halo in two dimensions
 # A 16×16 image is sharded `P("x", "y")` on `grid`. Replace each number with the sum of its four neighbours: above,
 # below, left and right, with zeros beyond the edges of the image. The result is sharded like the image. A device may
-# send 128 bytes.
+# send 144 bytes.
 
 
 # %% tags=["exercise"]

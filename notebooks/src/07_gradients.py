@@ -86,7 +86,8 @@ shared
 #
 # The backward pass visits the operations in reverse order. For each value it computes a **cotangent**: the gradient of
 # the loss with respect to that value. A cotangent has the same shape as its value. On Explicit axes, and inside
-# `shard_map`, it is also sharded, replicated or varying just as its value is.
+# `shard_map`, it is also sharded, replicated or varying just as its value is. (Lesson 8 adds two more types, which
+# swap.)
 #
 # The collectives of lesson 2 only move, copy and add numbers. Such an operation is linear, a multiplication by some
 # matrix, and its backward step multiplies by that matrix's transpose. So we call that step the **transpose** of the
@@ -98,23 +99,23 @@ shared
 # | **copy** a number to many places | **add** their cotangents |
 # | **add** many numbers | **copy** the cotangent to each |
 #
-# `jax.vjp(f, x)` lets us run a backward step by itself. It returns `f(x)`, and a function that takes a cotangent of the
+# `jax.vjp(f, v)` lets us run a backward step by itself. It returns `f(v)`, and a function that takes a cotangent of the
 # output to the cotangent of the input. This helper gives a report on each direction.
 
 
 # %%
-def both_ways(body, x, cotangent):
-    f = jax.shard_map(body, in_specs=x.sharding.spec, out_specs=cotangent.sharding.spec)
+def both_ways(body, v, cotangent):
+    f = jax.shard_map(body, in_specs=v.sharding.spec, out_specs=cotangent.sharding.spec)
 
-    def backward(x, cotangent):
-        _, transposed = jax.vjp(f, x)
+    def backward(v, cotangent):
+        _, transposed = jax.vjp(f, v)
         return transposed(cotangent)[0]
 
     with jax.set_mesh(mesh):
-        return sl.inspect(f, x), sl.inspect(backward, x, cotangent)
+        return sl.inspect(f, v), sl.inspect(backward, v, cotangent)
 
 
-x = put([1, 2, 3, 4], P("x"))
+v = put([1, 2, 3, 4], P("x"))
 tens = put([10, 20, 30, 40], P("x"))
 
 # %% [markdown]
@@ -129,9 +130,10 @@ def shift(block):
     return jax.lax.ppermute(block, "x", [(0, 1), (1, 2), (2, 3), (3, 0)])
 
 
-shifted, unshifted = both_ways(shift, x, tens)
+shifted, unshifted = both_ways(shift, v, tens)
 assert unshifted.run().tolist() == [20, 30, 40, 10]
-sl.show(x=x, output=shifted.run(), output_cotangent=tens, x_cotangent=unshifted.run())
+print("forward:", v, "->", shifted.run())
+sl.show(output_cotangent=tens, v_cotangent=unshifted.run())
 
 # %% [markdown]
 # 20. That number was used on device 1, so device 1 knows its gradient, and sends it back. The transpose of a `ppermute`
@@ -143,7 +145,7 @@ sl.show(x=x, output=shifted.run(), output_cotangent=tens, x_cotangent=unshifted.
 # After an `all_gather`, each device has a copy of every number, and may use it in its own way. So each has its own
 # cotangent for the whole array, drawn below as one row.
 #
-# **Predict.** The first number of `x` was copied to all four devices. What is its cotangent, and which device needs it?
+# **Predict.** The first number of `v` was copied to all four devices. What is its cotangent, and which device needs it?
 
 
 # %%
@@ -152,9 +154,10 @@ def gather(block):
 
 
 rows = put([[1, 0, 0, 5], [1, 2, 0, 5], [1, 2, 3, 5], [1, 2, 6, 5]], P("x", None))
-gathered, scattered = both_ways(gather, x, rows)
+gathered, scattered = both_ways(gather, v, rows)
 assert scattered.run().tolist() == [4, 6, 9, 20]
-sl.show(x=x, output=gathered.run(), output_cotangent=rows, x_cotangent=scattered.run())
+print("forward:", v, "->", np.asarray(gathered.run())[0], "on every device")
+sl.show(output_cotangent=rows, v_cotangent=scattered.run())
 
 # %% [markdown]
 # It is the sum of the first column, 4, and only device 0 needs it. Add across devices, and give each one a piece: that
@@ -162,8 +165,8 @@ sl.show(x=x, output=gathered.run(), output_cotangent=rows, x_cotangent=scattered
 #
 # ### A sum comes back for free
 #
-# **Predict.** `psum` adds the four numbers into one invariant total. Its cotangent is 10. What does each device get
-# back, and what must be sent?
+# **Predict.** `psum` adds the four numbers into one invariant total. Say that its cotangent is 7. What does each device
+# get back, and what must be sent?
 
 
 # %%
@@ -171,12 +174,14 @@ def add_up(block):
     return jax.lax.psum(block, "x")
 
 
-added, copied = both_ways(add_up, x, put([10], P()))
-assert copied.run().tolist() == [10, 10, 10, 10] and not copied.collectives
-sl.show(x=x, output=added.run(), x_cotangent=copied.run())
+seven = put([7], P())
+added, copied = both_ways(add_up, v, seven)
+assert copied.run().tolist() == [7, 7, 7, 7] and not copied.collectives
+print("forward:", v, "->", added.run())
+sl.show(output_cotangent=seven, v_cotangent=copied.run())
 
 # %% [markdown]
-# Each gets 10, and **nothing** is sent. The total was invariant, so its cotangent is too, and every device has it
+# Each gets 7, and **nothing** is sent. The total was invariant, so its cotangent is too, and every device has it
 # already. All that is left to do is to call it varying, and that is `pcast`.
 #
 # So the transpose of `psum` is `pcast`, and therefore **the transpose of `pcast` is `psum`**. That is the rule of the
@@ -190,14 +195,14 @@ sl.show(x=x, output=added.run(), x_cotangent=copied.run())
 
 # %%
 square, whole = put(np.ones((4, 4)), P("x", None)), put(np.ones((1, 4)), P())
-cases = {
-    "ppermute": (shift, x, x),
-    "all_to_all": (lambda v: jax.lax.all_to_all(v, "x", 1, 1, tiled=True), square, square),
-    "all_gather": (gather, x, square),
-    "psum_scatter": (lambda v: jax.lax.psum_scatter(v[0], "x", tiled=True), square, x),
+cases = {  # For each: a body, an argument, and a cotangent for the output.
+    "ppermute": (shift, v, v),
+    "all_to_all": (lambda b: jax.lax.all_to_all(b, "x", 1, 1, tiled=True), square, square),
+    "all_gather": (gather, v, square),
+    "psum_scatter": (lambda b: jax.lax.psum_scatter(b[0], "x", tiled=True), square, v),
     "psum": (add_up, square, whole),
-    "pcast": (lambda v: jax.lax.pcast(v, "x", to="varying"), whole, square),
-    "psum * varying": (lambda v: add_up(v) * jax.lax.axis_index("x"), square, square),
+    "pcast": (lambda b: jax.lax.pcast(b, "x", to="varying"), whole, square),
+    "psum * varying": (lambda b: add_up(b) * jax.lax.axis_index("x"), square, square),
 }
 
 print(f"{'':16}{'forward':20}backward")
@@ -206,6 +211,8 @@ for name, case in cases.items():
     print(f"{name:16}{forward:20}{backward}")
 
 # %% [markdown]
+# (These are the CPU compiler's choices. A TPU's may swap a collective this small for another.)
+#
 # The last row is a `psum` followed by a hidden `pcast`. Reversed, that is a `psum` followed by a `pcast` again. People
 # often say that "the transpose of an all-reduce is an all-reduce", and this is the case in which it is true.
 #
@@ -334,7 +341,7 @@ sl.show(pmap=was, shard_map=now)
 # %% tags=["nbval-ignore-output"]
 with jax.set_mesh(mesh):
     just_grad = jax.shard_map(jax.grad(lambda w, example: w * example[0]), in_specs=(P(), P("x")), out_specs=P())
-    jaxpr = str(jax.make_jaxpr(just_grad)(w, examples))
+    jaxpr = jax.make_jaxpr(just_grad)(w, examples).pretty_print(use_color=False)
 assert "pvary" in jaxpr and "psum" in jaxpr
 print(jaxpr)
 
@@ -402,7 +409,8 @@ for recipe in (mean_of_grads, grad_of_mean):
     print("  shard_map                 ", under_shard_map(recipe))
 
 # %% [markdown]
-# Each recipe is right exactly where the other is wrong.
+# Each recipe is right exactly where the other is wrong. The rows of 4, 8, 12 and 16 are the same mistake with `pmean`:
+# its division hides the factor of 4, and each device is left with its own local gradient, never averaged.
 #
 # ## How to be sure
 #
@@ -487,7 +495,7 @@ sl.exercise("07-how-many-times").check(factors)
 # The forward pass is case 3 of lesson 4, `psum_scatter(a_columns @ b_rows, "x", tiled=True)`. `a` is `(8, 16)` with
 # spec `P(None, "x")`, `b` is `(16, 4)` with spec `P("x", None)`, and the result is `(8, 4)` with spec `P("x", None)`.
 #
-# Write its backward pass, without `jax.grad` or `jax.vjp`. Given the result's cotangent `d`, return the cotangents of
+# Write its backward pass by hand. Given the result's cotangent `d`, return the cotangents of
 # `a` and `b`, each sharded like its value. On one device they would be `d @ b.T` and `a.T @ d`. A device may send 96
 # bytes.
 
@@ -530,14 +538,17 @@ def chatty_loss(weights, state):
 
 
 with jax.set_mesh(mesh):
-    chatty = sl.inspect(jax.grad(chatty_loss), put(np.ones((4, 4)), P()), put(np.ones((8, 4)), P("x")))
+    chatty = sl.inspect(jax.grad(chatty_loss), put(np.ones((4, 4)), P()), put(np.ones((32, 4)), P("x")))
 if jax.default_backend() == "cpu":
     assert chatty.sent_bytes == 384
 chatty
 
 # %% [markdown]
-# Its gradient sends 384 bytes. Write `quiet_loss`, which computes the same loss, and whose gradient sends at most 96.
-# The check runs `jax.grad(quiet_loss)` on weights of shape `(4, 4)` and a state of shape `(8, 4)`. Keep the `scan`.
+# Its gradient sends 384 bytes. (The TPU compiler finds the saving by itself in a loop this simple. The CPU's does not,
+# and your version will not depend on either.)
+#
+# Write `quiet_loss`, which computes the same loss, and whose gradient sends at most 96.
+# The check runs `jax.grad(quiet_loss)` on weights of shape `(4, 4)` and a state of shape `(32, 4)`. Keep the `scan`.
 
 
 # %% tags=["exercise"]

@@ -286,7 +286,7 @@ OUT_OF_THE_LOOP = Program(
     mesh=LINE,
     mode="explicit",
     harness=jax.grad,
-    inputs=(Input((4, 4), draw=draw_small), Input((8, 4), P("x"), draw=draw_small)),
+    inputs=(Input((4, 4), draw=draw_small), Input((32, 4), P("x"), draw=draw_small)),
     reference=jax.jit(jax.grad(recurrent_loss)),
     output=P(),
     budget=96,

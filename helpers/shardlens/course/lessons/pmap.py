@@ -5,10 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from shardlens.course import Input, Prediction, Program, Wrong
+from shardlens.course import Input, Mistake, Prediction, Program, Wrong
 
 LESSON = "03"
 FOUR = {"i": 4}
+
+
+def require_several_devices(report):
+    if not report.collectives:
+        raise Mistake("The result is right, but one device did all the work. This exercise asks you to use `pmap`.")
 
 
 def worked_shapes():
@@ -142,14 +147,14 @@ CENTRE = Program(
     wrong=(
         Wrong(centre_by(lambda rows: rows.mean(axis=0)), "wrong values"),
         Wrong(centre_by(lambda rows: jax.lax.pmean(rows, "i").mean(axis=0)), "over the budget"),
-        Wrong(lambda table: table - table.mean(axis=0), "asks you to use `psum`"),
+        Wrong(lambda table: table - table.mean(axis=0), "one device did all the work"),
     ),
     mesh=FOUR,
     mode="pmap",
     inputs=(Input((24, 2)),),
     reference=lambda table: table - table.mean(axis=0),
     budget=12,
-    uses=("psum",),
+    audit=require_several_devices,
 )
 
 
@@ -239,13 +244,14 @@ QUIET_STEP = Program(
     wrong=(
         Wrong(step_with(lambda grads: jax.lax.pmean(grads, "i").mean(axis=0)), "over the budget"),
         Wrong(step_with(lambda grads: grads.mean(axis=0)), "wrong values"),
+        Wrong(lambda w, inputs, targets: w - 0.25 * jax.grad(loss)(w, inputs, targets), "one device did all the work"),
     ),
     mesh=FOUR,
     mode="pmap",
     inputs=(Input((8,)), Input((4, 4, 2, 8)), Input((4, 4, 2))),
     reference=whole_batch_step,
     budget=48,
-    uses=("psum",),
+    audit=require_several_devices,
 )
 
 

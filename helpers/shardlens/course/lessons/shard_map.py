@@ -295,7 +295,8 @@ MATMUL = Program(
 
 def worked_halo(grid):
     """It is the lesson's exchange, once for each axis. Rows travel along `x` and columns along `y`. No neighbour is
-    diagonal, so the corners are not needed. Each of the four borders is 8 numbers, or 32 bytes.
+    diagonal, so the corners are not needed. Each of the four borders is 8 numbers, which makes 128 bytes. (Exchanging
+    the columns of the block after padding it with rows brings the corners too, for 144.)
     """
 
     @jax.shard_map(mesh=grid, in_specs=P("x", "y"), out_specs=P("x", "y"))
@@ -333,7 +334,7 @@ HALO = Program(
     inputs=(Input((16, 16), P("x", "y")),),
     reference=four_neighbours,
     output=P("x", "y"),
-    budget=128,
+    budget=144,
     uses=("shard_map",),
 )
 
