@@ -91,6 +91,14 @@ def _conflicts(launch: Launch) -> Iterator[Conflict]:
                     break
 
 
+def _early_signals(launch: Launch) -> Iterator[Place]:
+    for absent in range(len(launch.steps)):
+        for device, taken in enumerate(_Replay.of(launch).run(held=Place(absent, 0))):
+            for number, step in enumerate(launch.steps[device][:taken]):
+                if step.kind == "signal" and step.peer == absent and step.semaphore not in launch.barriers:
+                    yield Place(device, number)
+
+
 def find_faults(launch: Launch) -> Faults:
     """Each copy is given at most one conflict for its read and one for its write."""
     replay = _Replay.of(launch)
@@ -102,7 +110,7 @@ def find_faults(launch: Launch) -> Faults:
     left = [
         Count(device, held, amount) for (device, held), amount in replay.counts.items() if amount and held is not None
     ]
-    return Faults(tuple(_conflicts(launch)), stuck, () if stuck else tuple(sorted(left)))
+    return Faults(tuple(_conflicts(launch)), tuple(_early_signals(launch)), stuck, () if stuck else tuple(sorted(left)))
 
 
 def rows(launch: Launch) -> dict[Place, int]:

@@ -10,7 +10,6 @@ from shardlens.model.units import printable
 
 MAX_HOSTS = 8
 MAX_DEVICES_PER_HOST = 64
-_MAX_TIMEOUT = 7 * 24 * 3600
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,8 +35,8 @@ def run_on_hosts(
     """Call `fn(*args)` in `hosts` new processes of `devices` CPU devices each, joined by `jax.distributed`.
 
     The function is sent with the functions and values that it uses; meshes and shardings must be made inside it. The
-    processes talk over loopback only, and are gone when this returns or raises. If one fails, or `timeout` seconds
-    pass, a `ShardlensError` says what became of each.
+    processes talk over loopback only, and are gone when this returns or raises. If one fails, or the function takes
+    over `timeout` seconds, a `ShardlensError` says what became of each.
     """
     if not callable(fn):
         raise ShardlensError(
@@ -51,5 +50,5 @@ def run_on_hosts(
         raise ShardlensError(f"timeout must be a number of seconds above 0, not {timeout!r}. Try timeout=300.")
     from shardlens.runtime.hosts import run
 
-    results, printed = zip(*run(fn, args, int(hosts), int(devices), min(timeout, _MAX_TIMEOUT)), strict=True)
+    results, printed = zip(*run(fn, args, int(hosts), int(devices), timeout), strict=True)
     return HostsRun(results, printed)

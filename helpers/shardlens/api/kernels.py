@@ -2,7 +2,6 @@
 
 import functools
 import numbers
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -54,7 +53,7 @@ class KernelRun:
     def picture(self) -> "Picture":
         from shardlens.views.kernel_picture import draw_kernel
 
-        faulty = (i for i, (_, faults) in enumerate(self._launches) if faults.conflicts or faults.leftovers)
+        faulty = (i for i, (_, faults) in enumerate(self._launches) if faults.racing or faults.leftovers)
         shown = len(self._launches) - 1 if self.deadlock else next(faulty, 0)
         launch, faults = self._launches[shown]
         row_of = rows(launch)
@@ -83,4 +82,4 @@ def watch_kernel(fn: Callable[..., Any], /, *args: Any, timeout: float = 300) ->
         raise ShardlensError(f"timeout must be a number of seconds above 0, not {timeout!r}. Try timeout=300.")
     from shardlens.runtime.kernels import watch
 
-    return KernelRun(*watch(fn, args, min(timeout, threading.TIMEOUT_MAX)))
+    return KernelRun(*watch(fn, args, timeout))

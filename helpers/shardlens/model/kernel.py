@@ -68,6 +68,8 @@ class Launch:
     semaphores: Mapping[int, str]
     byte_semaphores: frozenset[int]
     """Those of copies, which count bytes."""
+    barriers: frozenset[int] = frozenset()
+    """The only semaphores that may be signalled before their device has entered the kernel."""
 
 
 class Place(NamedTuple):
@@ -104,10 +106,16 @@ class Count(NamedTuple):
 @dataclass(frozen=True)
 class Faults:
     conflicts: tuple[Conflict, ...]
+    early: tuple[Place, ...]
+    """Signals that can reach a device before it has entered the kernel, when their semaphore does not exist yet."""
     stuck: Mapping[Place, int]
     """The waits that never end, and what each one's semaphore holds."""
     leftovers: tuple[Count, ...]
     """Semaphores that are not back at zero when every device has finished."""
+
+    @property
+    def racing(self) -> set[Place]:
+        return {access.place for conflict in self.conflicts for access in conflict} | set(self.early)
 
 
 @dataclass(frozen=True, repr=False)
@@ -115,6 +123,7 @@ class Race:
     """A conflict between two lines of the kernel, on every device where it occurs."""
 
     buffer: str
+    """The kernel's name for the memory, or for the semaphore."""
     devices: tuple[int, ...]
     """Ids of the devices that own the memory."""
     message: str

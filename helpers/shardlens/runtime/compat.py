@@ -325,7 +325,9 @@ def _interpret_step(recorder: Any, function: Any, values: tuple, source: Any) ->
             recorder.allocate(device, int(buffer), values[4])
             return token, buffer
         case "get_barrier_semaphore", [_, semaphore] if semaphore is not None:
-            recorder.name("barrier", np.array(semaphore), is_semaphore=True)
+            recorder.barrier(semaphore)
+        case "get_barrier_semaphore", _:
+            raise ShardlensError("A barrier needs `compiler_params=pltpu.CompilerParams(collective_id=0)`.")
         case ("get" | "store" | "swap") as name, [device, _, _, buffer, at, *_]:
             recorder.access(device, buffer, index(at), source, writes=name != "get")
         case ("semaphore_wait" | "dma_wait") as name, [device, _, semaphore, amount]:

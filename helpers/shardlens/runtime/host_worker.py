@@ -19,6 +19,7 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 LOOPBACK = "127.0.0.1"
+START_SECONDS = 180
 _PR_SET_PDEATHSIG = 1
 
 Frames = list[tuple[str, int | None, str]]
@@ -30,7 +31,6 @@ class Job:
     host: int
     hosts: int
     port: int
-    timeout: float
     path: list[str]
     call: bytes
     """The pickled function and arguments, which may hold arrays and so must wait until JAX has started."""
@@ -105,7 +105,7 @@ def _work(job: Job, channel: _Channel) -> None:
             num_processes=job.hosts,
             process_id=job.host,
             cluster_detection_method="deactivate",  # Detection may ask a cloud metadata address.
-            initialization_timeout=int(job.timeout) + 60,
+            initialization_timeout=2 * START_SECONDS,
         )
         jax.devices()  # Every host must take part in this, whatever the function does.
         channel.send("started", None)

@@ -25,7 +25,7 @@ import cloudpickle
 from shardlens.model.errors import ShardlensError
 from shardlens.model.source import is_library
 from shardlens.model.units import printable
-from shardlens.runtime.host_worker import LOOPBACK, Frames, Job
+from shardlens.runtime.host_worker import LOOPBACK, START_SECONDS, Frames, Job
 
 MAX_PRINTED = 1 << 20
 """Characters kept of each host's prints."""
@@ -95,8 +95,7 @@ class _Worker:
             self._process.stdin.flush()
 
     def ask_where(self) -> None:
-        if "started" in self.said:
-            self._tell(b"?")
+        self._tell(b"?")
 
     def account(self) -> str:
         """What has become of it, in words that follow its name."""
@@ -201,17 +200,25 @@ def run(fn: Callable[..., Any], args: tuple, hosts: int, devices: int, timeout: 
     call, port, workers = packed.getvalue(), _free_port(), []
     with ExitStack() as cleanup:
         for host in range(hosts):
-            workers.append(_Worker(Job(host, hosts, port, timeout, list(sys.path), call), devices, news))
+            workers.append(_Worker(Job(host, hosts, port, list(sys.path), call), devices, news))
             cleanup.callback(workers[-1].end)
 
         def all_over() -> bool:
             return all(worker.failed or "returned" in worker.said for worker in workers)
 
-        in_time = _wait(news, lambda: all_over() or any(worker.failed for worker in workers), timeout)
-        if not in_time:
+        def one_failed() -> bool:
+            return any(worker.failed for worker in workers)
+
+        if not _wait(news, lambda: one_failed() or all("started" in each.said for each in workers), START_SECONDS):
+            raise _failure(
+                f"The hosts did not find each other in {START_SECONDS} s. They need to connect to {LOOPBACK}; check "
+                "that no firewall forbids it, and that the machine has memory to spare.",
+                workers,
+            )
+        if not _wait(news, lambda: one_failed() or all_over(), timeout):
             for worker in workers:
                 worker.ask_where()
-            _wait(news, lambda: all("at" in each.said or "started" not in each.said for each in workers), _GRACE)
+            _wait(news, lambda: all("at" in each.said for each in workers), _GRACE)
             raise _failure(
                 f"The hosts were stopped after {timeout:g} s. Every host must run the same programs in the same "
                 "order, or some wait for ever; if they are only slow, pass a larger timeout=.",

@@ -37,6 +37,7 @@ class _Launch:
     buffers: dict[int, str] = field(default_factory=dict)
     semaphores: dict[int, str] = field(default_factory=dict)
     byte_semaphores: set[int] = field(default_factory=set)
+    barriers: set[int] = field(default_factory=lambda: {_ENTRY})
 
     def can_pass(self, device: int, wait: Step) -> bool:
         return self.counts[device, wait.semaphore] >= wait.amount
@@ -67,6 +68,7 @@ class Recorder:
                 each.buffers,
                 each.semaphores,
                 frozenset(each.byte_semaphores),
+                frozenset(each.barriers),
             )
             for each in self._launches
         )
@@ -113,6 +115,10 @@ class Recorder:
         for index, id_ in np.ndenumerate(ids):
             names = launch.semaphores if is_semaphore else launch.buffers
             names.setdefault(int(id_), f"{name}{list(index) or ''}")
+
+    def barrier(self, semaphore: int) -> None:
+        self._launches[-1].semaphores[semaphore] = "barrier"
+        self._launches[-1].barriers.add(semaphore)
 
     def allocate(self, device: int, buffer: int, value: np.ndarray) -> None:
         self._launches[-1].layouts[device, buffer] = value.shape, value.itemsize

@@ -1,6 +1,7 @@
 """Run a function's Pallas TPU kernels in interpret mode, under a recorder."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
@@ -79,7 +80,9 @@ def _run(program: Callable[[], Any], recorder: Recorder, timeout: float) -> Any:
     compat.reset_interpreter()
     threading.Thread(target=work, daemon=True).start()
     try:
-        wait([outcome], timeout)
+        deadline = time.monotonic() + timeout
+        while not outcome.done() and time.monotonic() < deadline:
+            wait([outcome], 0.1)  # Not every interrupt wakes a long wait.
     finally:
         if not outcome.done():
             recorder.stop(

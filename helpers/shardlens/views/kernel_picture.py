@@ -33,8 +33,7 @@ def draw_kernel(
     sentences: Sequence[str],
     note: str,
 ) -> Picture:
-    marks = {access.place: "race" for conflict in faults.conflicts for access in conflict}
-    marks |= dict.fromkeys(faults.stuck, "stuck")
+    marks = dict.fromkeys(faults.racing, "race") | dict.fromkeys(faults.stuck, "stuck")
     devices, rows, cuts = _window(launch, row_of, marks)
     labels = {
         place: describe(launch, place.device, launch.steps[place.device][place.number])

@@ -36,6 +36,12 @@ def races(launch: Launch, faults: Faults) -> list[Race]:
             second = "another from the same line" if first == second else second
             told = f"{first} and {second} can happen in either order."
         owners[buffer, told].add(launch.device_ids[copy.owner])
+    for device, number in faults.early:
+        step = launch.steps[device][number]
+        told = (
+            f"the signal{_code(step, ' at ')} can come before the device has entered the kernel. Put a barrier first."
+        )
+        owners[_semaphore(launch, step.semaphore), told].add(launch.device_ids[step.peer or 0])
     return [
         Race(buffer, tuple(sorted(ids)), f"Race for {buffer} on {_devices(ids)}: {told}")
         for (buffer, told), ids in owners.items()

@@ -189,7 +189,10 @@ SHIFT = Custom(
 def worked_ring():
     """Each device sends its own block first, and from then on passes along the block that has just arrived. After
     three hops it has seen all four. Every hop has its own slot and its own receive semaphore, so a neighbour that runs
-    ahead can neither overwrite a block that is still needed nor end the wrong wait."""
+    ahead can neither overwrite a block that is still needed nor end the wrong wait.
+
+    This takes three hops and 12 KiB. The all-reduce of lesson 2 cuts the block in quarters, and takes six hops and
+    6 KiB."""
 
     def ring_sum(x_ref, out_ref, inbox, send_sem, recv_sems):
         me = jax.lax.axis_index("x")
@@ -245,8 +248,8 @@ def worked_doubling():
     all four, for two blocks sent.
 
     The second partner may be ready long before this device has read the first block out of `inbox`, so it must wait
-    to be told. That signal needs a semaphore of its own: on the barrier, it could be taken for the arrival of a
-    partner who is not there yet. `wait` also covers the send, so `out_ref` is not changed while it is being read."""
+    to be told. The barrier meets both partners, since `ready` exists only on a device that has entered the kernel.
+    `wait` covers the send too, so `out_ref` is not changed while it is being read."""
 
     def fast_sum(x_ref, out_ref, inbox, send_sem, recv_sem, ready):
         me = jax.lax.axis_index("x")
