@@ -120,7 +120,8 @@ def test_reading_and_converting_load_no_heavy_library():
 
 
 def test_an_ascii_terminal():
-    text = b'%p = f32[2] collective-permute(%x), source_target_pairs={{0,1}}, metadata={source_file="\xc3\xa9" source_line=1}'
+    place = 'metadata={source_file="é" source_line=1}'
+    text = ("%p = f32[2] collective-permute(%x), source_target_pairs={{0,1}}, " + place).encode()
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     done = subprocess.run([*COMMAND, "-"], input=text, capture_output=True, env=environment)
     assert (done.returncode, done.stderr) == (0, b"")

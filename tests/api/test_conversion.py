@@ -80,7 +80,7 @@ def tiling_on(draw, sizes, ids, rank):
     if math.prod(tiles) == 1:
         return "{replicated}"
     if ids is None and draw(st.booleans()):
-        devices = f"<=[{joined(sizes)}]T({joined(order)})"
+        devices = f"<=[{joined(sizes)}]" + f"T({joined(order)})" * (len(sizes) > 1)
     else:
         grid = np.reshape(ids or range(math.prod(sizes)), sizes).transpose(order).reshape(-1, copies)
         devices = joined(device for row in grid.tolist() for device in draw(st.permutations(row)))

@@ -66,7 +66,9 @@ WAYS = {
     "one log call": lambda text: f"INFO:root:starting\nINFO:root:compiled: {text}INFO:root:done\n",
     "log between": after_line_3("W0102 12:00:00.1 47 memory.cc:9] low on memory {\n"),
     "wrapped": wrapped_at(80),
+    "wrapped before a brace": wrapped_at(len(HLO.splitlines()[9]) - 1),
     "repr": repr,
+    "repr with prose": lambda text: repr(f"""It's "slow", and 'big':\n{text}"""),
     "notebook output": lambda text: f"In [3]: compiled.as_text()\nOut[3]: {text!r}\n",
     "repr without quotes": lambda text: repr(text)[1:-1],
     "json": lambda text: json.dumps({"step": 1, "text": text, "next": "it's\n"}, indent=1),
@@ -106,6 +108,13 @@ def test_clean_text_is_not_copied(text):
 def test_mlir_may_be_broken_at_any_space_outside_strings():
     broken = re.sub(r'("[^"\n]*")| ', lambda match: match[1] or "\n", MLIR.split("\n", 1)[1].rsplit("\n#loc2")[0])
     assert [row[:4] for row in traffic(read_program(broken))] == [row[:4] for row in TRAFFIC]
+
+
+def test_functions_without_a_module_keep_their_comments_and_wrapped_lines():
+    functions = MLIR[MLIR.index("  sdy.mesh") : MLIR.index("} loc(#loc1)")]
+    checked = re.sub(r"(?m)^(.*= .*)$", r"// CHECK: \1\n\1", functions.replace(" manual_axes", "\n\n manual_axes"))
+    program = read_program(f"{PROSE}{checked}{MORE_PROSE.replace('}', '')}")
+    assert [row[:4] for row in traffic(program)] == [row[:4] for row in TRAFFIC]
 
 
 def line_with(text, words):

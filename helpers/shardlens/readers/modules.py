@@ -25,9 +25,11 @@ _MLIR_PART = lines.at_line_start(
 )
 _MLIR_CONTINUED = lines.at_line_start(r"[:,<({\[]|->|loc\(|\w++ ?=|tensor<|%\w|attributes ")
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"'
+_STRING_OR_COMMENT = re.compile(rf"{_STRING}|//.*")
 _BRACE = re.compile(rf'(?:[^"{{}}/]++|{_STRING}|//[^\n]*+|["/])*+([{{}}]|\Z)')
 _LONG_STRING_BRACE = re.compile(r'(?:[^"{}]++|"(?:[^"\\]++|\\.)*+"|")*+([{}]|\Z)')
 _GROUPS = re.compile(r"(?:replica_groups|source_target_pairs|out_sharding) ?=")
+_STRAY = re.compile(rf"(?<!:)//.*|({_GROUPS.pattern})")
 _COLLECTIVE = re.compile(r"(?:all|collective|reduce)[\-_](?:reduce|gather|to|permute|scatter|broadcast)[\w\-]*+\"?\(")
 _MOST_QUOTATIONS = 20
 
@@ -105,7 +107,7 @@ def _with_headers(text: str) -> list[Found]:
         if language == "hlo":
             body = _line_end(text, start)
             if text[start:body].rstrip().endswith("{") and "ENTRY" not in text[start:body]:
-                body = _past_braces(text, text.rindex("{", start, body), _LONG_STRING_BRACE) or body
+                body = _past_braces(text, text.rindex("{", start, body), _LONG_STRING_BRACE) or len(text)
             header = _next_header(text, body)
             spans = _hlo_spans(text, start, body, text.rfind("\n", 0, header[1]) + 1 if header else len(text))
         else:
@@ -223,18 +225,22 @@ def _fragment(text: str) -> list[Found]:
 
 
 def _part_spans(text: str, start: int, stop: int, language: str) -> list[Span]:
-    """The lines that start as code does, and those that continue them."""
+    """The lines that start as code does, and those that continue them or lie inside their brackets."""
     part, continued = (_HLO_PART, _HLO_CONTINUED) if language == "hlo" else (_MLIR_PART, _MLIR_CONTINUED)
     spans: list[Span] = []
     after_code = unfinished = False
+    depth = 0
     while start < stop:
         end = min(_line_end(text, start), stop)
-        line = text[start:end].rstrip()
-        if line and (part.match(text, start) or unfinished or (after_code and continued.match(line))):
-            joins = spans and not text[spans[-1][1] : start].strip()
+        code = _STRING_OR_COMMENT.sub(lambda match: '""' * match[0].startswith('"'), text[start:end]).rstrip()
+        if not code and (depth or text[start:end].strip()):
+            pass  # A comment, or a blank line in a block, interrupts nothing.
+        elif code and (depth or unfinished or part.match(text, start) or (after_code and continued.match(code))):
+            joins = spans and (after_code or not text[spans[-1][1] : start].strip())
             spans[-1:] = [(spans[-1][0], end)] if joins else [*spans[-1:], (start, end)]
-            after_code = True
-            unfinished = line.endswith((",", "(", "=", ":", "->", "[", "<")) and not line.lstrip().startswith("^")
+            for bracket in re.findall(r"[(){}\[\]]", code):
+                depth = depth + 1 if bracket in "({[" else max(depth - 1, 0)
+            after_code, unfinished = True, code.endswith((",", "=", ":", "->", "<"))
         else:
             after_code = unfinished = False
         start = end + 1
@@ -266,7 +272,8 @@ def _other_modules(text: str, found: list[Found], chosen: Found) -> str | None:
 def _stray_collective(text: str, found: list[Found]) -> str | None:
     """A collective outside the modules is either quoted from them, or lost."""
     spans = [span for module in found for span in module.spans]
-    for seen, groups in enumerate(match for gap in _gaps(text, spans) for match in _GROUPS.finditer(text, *gap)):
+    strays = (match for gap in _gaps(text, spans) for match in _STRAY.finditer(text, *gap) if match[1])
+    for seen, groups in enumerate(strays):
         line = text[text.rfind("\n", 0, groups.start()) + 1 : _line_end(text, groups.end())]
         operation = _COLLECTIVE.search(line)
         quoted = line[operation.start() if operation else line.index(groups[0]) :][:60].rstrip(" .`")

@@ -7,6 +7,7 @@ import html
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 
 from shardlens.readers import lines
 from shardlens.readers.lines import CODE
@@ -18,14 +19,15 @@ _TYPESET = {
     **dict.fromkeys("\u2010\u2011\u2013\u2212", "-"),
 }
 _ANSI = re.compile(r"\x1b\[[0-9;?]*+[A-Za-z]")
-_QUOTES = re.compile(r"(?:\"\"\"|''')[),]*+[ \t]*+$|`++[.,]?[ \t]*+$|</(?:pre|code)>.*", re.MULTILINE)
+_QUOTES = re.compile(r"(?:\"\"\"|''')[),]*+[ \t]*+$|(?<!`)`++[.,]?[ \t]*+$|</(?:pre|code)>.*", re.MULTILINE)
 
 _ESCAPED_BREAK = re.compile(
-    rf"\\n(?:\\++[tnr]| )*+(?:{lines.HLO_INSTRUCTION}|ENTRY |{lines.MLIR_OPERATION}|module |\}}\\|$)", re.MULTILINE
+    rf"\\n(?:\\++[tr]| )*+(?:{lines.HLO_INSTRUCTION}|ENTRY |{lines.MLIR_OPERATION}|module |\}}\\|$)", re.MULTILINE
 )
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|.)")
 _NAMED = {"n": "\n", "r": "", "t": "\t", "\\": "\\", '"': '"', "'": "'", "/": "/"}
 _STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"')
+_LITERAL = re.compile(r"""\\.|\w\w'|(["'])((?:[^\\"'\n]++|\\.|(?!\1)["'])*+)\1?""")
 _LISTED_LINE = re.compile(
     r"""^[ \t]*+[\[(]?(["'])((?:\\.|(?!\1)[^\\\n])*+)\1([,)\]]*+)[ \t]*+(?:\n|\Z)""", re.MULTILINE
 )
@@ -41,7 +43,11 @@ _STARTS_AS_CODE = lines.at_line_start(
 _ANY_CODE = lines.at_line_start(
     _STARTS_AS_CODE.pattern, lines.HLO_COMPUTATION, lines.HLO_TABLE, r"\}[ \t]*+(?:$|do |loc|[:)]|//)|cond \{"
 )
+_OPENING_QUOTE = re.compile(
+    rf"""^.{{0,200}}?(?:\"{{3}}|'{{3}}|```|<pre>|<code>)(?={_STARTS_AS_CODE.pattern})""", re.MULTILINE
+)
 _LONGEST_PREFIX = 400
+_MOST_PIECES = 100
 
 
 def unwrap(text: str) -> str:
@@ -53,7 +59,7 @@ def unwrap(text: str) -> str:
             break
     text = _strip_prefixes(_join_wrapped(text))
     if "`" in text or '"""' in text or "'''" in text or "</" in text:
-        text = _QUOTES.sub("", text)
+        text = _QUOTES.sub("", _OPENING_QUOTE.sub("", text))
     return _FOREIGN_LINE.sub(_blank_unless_code, text)
 
 
@@ -105,14 +111,12 @@ def _unescape(text: str) -> str:
 
 
 def _unescape_line(line: str, first_break: int) -> str:
-    code = CODE.search(line, 0, first_break)
-    quotes = [m.start() for m in re.finditer(r"""(?<!\\)(?:"'?|'"?)""", line[: code.start() if code else first_break])]
-    if not quotes:
+    """Only the string that holds the program, and what follows it if that holds more lines."""
+    literal = next((match for match in _LITERAL.finditer(line) if match[1] and match.end() > first_break), None)
+    if literal is None or literal.start() > first_break:
         return _decode(line)
-    quote = line[quotes[-1]]
-    body = re.compile(rf"(?:[^\\{quote}]++|\\.)*+").match(line, quotes[-1] + 1)
-    rest = line[body.end() + 1 :]  # type: ignore[union-attr]
-    return _decode(body[0]) + ("\n" + rest if "\\n" in rest else "\n" * rest.endswith("\n"))  # type: ignore[index]
+    rest = line[literal.end() :]
+    return _decode(literal[2]) + ("\n" + rest if "\\n" in rest else "\n" * line.endswith("\n"))
 
 
 def _sample(text: str) -> Iterator[str]:
@@ -126,18 +130,29 @@ def _sample(text: str) -> Iterator[str]:
 
 def _join_wrapped(text: str) -> str:
     """Join the lines that a terminal broke at its right edge."""
-    widths = Counter(len(line) for line in text[: 1 << 16].split("\n")[:-1])
-    width = max(widths, default=0)
-    if not 60 <= width <= 400 or widths[width] < 2:
+    first = text[: 1 << 16].split("\n")
+    width = max(map(len, first))
+    follow = [after for line, after in pairwise(first) if len(line) == width]
+    broken = sum(1 for after in follow if after and not _ANY_CODE.match(after) and not after.startswith("  "))
+    if not 60 <= width <= 400 or broken < max(2, len(follow) / 2):
         return text
     joined: list[str] = []
     pieces: list[str] = []
     for line in [*text.split("\n"), ""]:
-        if pieces and (len(pieces[-1]) != width or not line or _ANY_CODE.match(line)):
+        if pieces and (len(pieces[-1]) != width or not _continues(pieces, line)):
             joined += ["".join(pieces), *[""] * (len(pieces) - 1)]
             pieces = []
         pieces.append(line)
     return "\n".join(joined)
+
+
+def _continues(pieces: list[str], line: str) -> bool:
+    if not line or _STARTS_AS_CODE.match(line):
+        return False
+    if not _ANY_CODE.match(line):
+        return True
+    start = "".join(pieces) if len(pieces) < _MOST_PIECES else ""
+    return start.count("{") > start.count("}") and not start.endswith("{")
 
 
 def _template(prefix: str) -> str:

@@ -125,7 +125,8 @@ def test_mhlo_of_2022():
 
 
 def test_names_in_strings_and_comments_are_no_collectives():
-    body = f'// {op()} %k = stablehlo.custom_call @f(%x) {{config = "stablehlo.all_reduce({{ replica_groups = "}} : () -> ()\n'
+    decoy = '"stablehlo.all_reduce({ replica_groups = "'
+    body = f"// {op()} %k = stablehlo.custom_call @f(%x) {{config = {decoy}}} : () -> ()\n"
     assert read(body) == ()
 
 
@@ -187,11 +188,14 @@ def test_a_collective_in_a_condition_runs_once_more():
 
 def test_each_call_counts_with_its_own_bound_and_uncalled_functions_do_not():
     calls = "".join(
-        f"%c{n} = stablehlo.constant dense<{n}> : tensor<i32>\n call @f(%x, %c{n}) : (tensor<2xf32>, tensor<i32>) -> ()\n"
+        f"%c{n} = stablehlo.constant dense<{n}> : tensor<i32>\n"
+        f"call @f(%x, %c{n}) : (tensor<2xf32>, tensor<i32>) -> ()\n"
         for n in (2, 7)
     )
     body = f"(%x: tensor<2xf32>, %n: tensor<i32>) {{ {loop(0, 'LT', 0, 1, sides='%i, %n')} return }}"
-    first, second = read(calls, more=f"func.func private @f{body} func.func private @unused{body}")
+    program = read_program(module(calls, more=f"func.func private @f{body} func.func private @unused{body}"))
+    first, second = program.collectives
+    assert "never calls @unused" in program.notes[0]
     assert (first.count, second.count) == (2, 7)
     assert first.loops != second.loops
 

@@ -44,6 +44,11 @@ def read_mlir(text: str) -> Program:
     notes = [*doubts, *_few(list(walk.notes))]
     if module.header is None and (module.loose or module.tree.starts_inside):
         notes.append("This is a fragment: counts are for one run of it, and the rest of the program may send more.")
+    if unreached := walk.unreached():
+        names = ", ".join(f"@{name[:60]}" for name in unreached[:_MOST_REMARKS]) + ", …" * (
+            len(unreached) > _MOST_REMARKS
+        )
+        notes.append(f"The program never calls {names}, so the collectives there are not counted.")
     if len(entries) > 1:
         notes.append(
             f"There is no @main, so each of the {len(entries):,} functions that nothing calls is counted once."

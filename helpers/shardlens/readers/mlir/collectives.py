@@ -90,11 +90,13 @@ def read_transfer(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> T
     if written is None:
         return Transfer(None, [*operands], [*results], None, axes, "its mesh or its pairs are not in the text")
     global_ids = re.search(r"\buse_global_device_ids\b(?!\s*=\s*false)", re.sub(STRING, "", text))
+    # Where only the shardings count the devices, there are no replicas for ids above 0 to name.
+    only_devices = module.partitions and not module.states_counts and any(map(any, written))
     groups = resolve_groups(
         kind,
         written,
         has_channel=bool(channel(text)),
-        global_ids=bool(global_ids),
+        global_ids=bool(global_ids or only_devices),
         replicas=module.replicas or (1 if module.header and module.partitions else None),
         partitions=module.partitions or (1 if module.header and module.replicas else None),
     )

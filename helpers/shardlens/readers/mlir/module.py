@@ -38,6 +38,7 @@ class Module:
         self._arguments: dict[Op, list[tuple[str, str]]] = {}
         self._calls_left = _MOST_CALLS_FOLLOWED
         self._declare(self.tree.ops)
+        self.states_counts = (self.partitions, self.replicas) != (None, None)
         if self.partitions is None:
             try:
                 self.partitions = max((m.size for m in self.meshes.values() if m.axes), default=None)

@@ -91,6 +91,11 @@ class Walk:
                     Scope(self.module, region, argument_sharding=function_shardings(self.module, entry)), Context()
                 )
 
+    def unreached(self) -> list[str]:
+        """After `run`: the functions that hold a collective, and that no entry calls."""
+        left = {name: op for name, op in self.module.functions.items() if op not in self._held}
+        return [name for name, op in left.items() if any(map(kind_of, descend([op])))]
+
     def _count(self, op: Op, depth: int) -> int:
         """How many collectives `op` holds, calls written out."""
         if op in self._held:
