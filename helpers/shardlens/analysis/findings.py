@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from shardlens.analysis.reasons import operation, over
+from shardlens.analysis.reasons import obstacle, operation, over
 from shardlens.model.flow import Flow
 from shardlens.model.program import Collective, Finding, Program
 from shardlens.model.source import Source
@@ -31,8 +31,8 @@ _WHOLE_CURES = {
     "roll": _ROLL_CURE,
 }
 _OTHER_DIMENSION = (
-    "Shard a dimension that it does not work along, and apply it to each shard inside jax.shard_map; "
-    "an all-to-all moves the split to another dimension for far less."
+    "Apply it to each shard inside jax.shard_map; if it works along the split dimension, first move the split to "
+    "another with jax.lax.all_to_all."
 )
 
 
@@ -41,7 +41,6 @@ class _Part(NamedTuple):
 
     flow: Flow
     source: Source | None
-    backward: bool | None
     result_bytes: float
     sent_bytes: float
 
@@ -80,7 +79,7 @@ def _parts(collective: Collective) -> list[_Part]:
     if not (sent and whole and result):
         return []
     parts = [
-        _Part(flow, operand.source, operand.backward, result * operand.bytes / whole, sent * operand.bytes / whole)
+        _Part(flow, operand.source, result * operand.bytes / whole, sent * operand.bytes / whole)
         for flow, operand in zip(collective.flows, collective.operands, strict=False)
         if operand.bytes
     ]
@@ -117,7 +116,7 @@ def _judge_kept(collective: Collective, part: _Part) -> float:
     if fate.cut == "lookup":
         # The other way is to send the rows that all n devices look up, in an all-reduce.
         return 1 - 2 * n * kept if 4 * n * kept <= 1 else 0
-    return 1 - kept if kept <= (min(1 / 4, 1 / n) if fate.multiplied else 1 / 2) else 0
+    return 1 - kept if kept <= (1 / 4 if fate.multiplied else 1 / 2) else 0
 
 
 def _tell_kept(collective: Collective, parts: list[_Part], program: Program) -> tuple[str, str]:
@@ -149,7 +148,8 @@ def _judge_whole(collective: Collective, part: _Part) -> float:
     # The gradient of a lookup in a gathered table is put together whole, as that of any gathered weight is.
     if flow.gradient and flow.primitive.startswith("scatter"):
         return 0
-    if fate.multiplied or flow.cause not in ("along", "uneven"):
+    # A loop that steps along the split dimension needs one slice at a time, whatever it then does with it.
+    if (fate.multiplied and flow.primitive != "dynamic_slice") or flow.cause not in ("along", "uneven"):
         return 0
     # An all-to-all, which is the dearest cure, sends 1/n of what the all-gather does.
     return 1 if flow.cause == "uneven" else 1 - 1 / n
@@ -162,11 +162,11 @@ def _tell_whole(collective: Collective, parts: list[_Part], program: Program) ->
     if collective.group_size != program.devices:  # Other axes may still split it.
         rebuilds = f"every device gathers {whole} of the array"
     if part.flow.cause == "uneven":
-        story = f"The array{_on(part)} does not divide evenly over {axes}, so {rebuilds}."
+        story = f"The array{_on(part)} does not divide evenly over {axes}, so {rebuilds.replace('the array', 'it')}."
         return story, f"Pad it to a multiple of {collective.group_size}, or shard a dimension that divides."
     if part.flow.cause == "along":
         name = operation(part.flow)
-        story = f"The {name}{_on(part)} works along a dimension split over {axes}, so {rebuilds}."
+        story = f"{obstacle(part.flow, _on(part), axes)}, so {rebuilds}."
         return story, _WHOLE_CURES.get(name, _OTHER_DIMENSION)
     story = f"To change a sharding{_on(part)}, {rebuilds}, only to keep {kept}."
     return (
@@ -180,7 +180,7 @@ def _tell_whole(collective: Collective, parts: list[_Part], program: Program) ->
 
 def _judge_sum(collective: Collective, part: _Part) -> float:
     flow, fate = part.flow, part.flow.fate
-    if collective.kind != "all-reduce" or part.backward or fate.kept is None or fate.kept > 1 / 2:
+    if collective.kind != "all-reduce" or flow.of_gradient or fate.kept is None or fate.kept > 1 / 2:
         return 0
     if "scatter" in flow.primitive and flow.cause == "written":
         return 0
@@ -220,6 +220,8 @@ def _judge_loop(collective: Collective, part: _Part) -> float:
     # Adding up after a reduce-scatter is meant: it keeps the total as small as a shard.
     if not flow.steady_loops and not (flow.summed_loops and collective.kind == "all-reduce"):
         return 0
+    if flow.cause == "product" and collective.kind == "all-gather":
+        return 0  # FSDP gathers a weight anew for each microbatch, so as never to hold all weights at once.
     trips = _needless_trips(collective, flow)
     return 1 if trips is None else 1 - 1 / max(1, trips)
 
@@ -227,7 +229,8 @@ def _judge_loop(collective: Collective, part: _Part) -> float:
 def _tell_loop(collective: Collective, parts: list[_Part], program: Program) -> tuple[str, str]:
     flow = parts[0].flow
     trips = _needless_trips(collective, flow)
-    runs = f"The {collective.kind}{_on(parts[0])} runs on {f'each of {trips:,} trips' if trips else 'every trip'} of a loop"
+    often = f"each of {trips:,} trips" if trips else "every trip"
+    runs = f"The {collective.kind}{_on(parts[0])} runs on {often} of a loop"
     if flow.steady_loops:
         memory = ", if the gathered array fits in memory" if collective.kind == "all-gather" else ""
         return f"{runs}, with the same values every time.", f"Do it once, before the loop{memory}."

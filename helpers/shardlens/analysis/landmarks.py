@@ -26,7 +26,8 @@ def with_landmarks(program: Program, find: Callable[[Collection[int]], Sequence[
 def _sizes(collective: Collective, flow: Flow) -> list[int]:
     """The sizes at which a landmark could stand behind this array: as delivered, and as cut afterwards."""
     size, kept = flow.fate.size, flow.fate.kept
-    if size is None or (flow.cause == "written" and flow.exact) or collective.kind == "all-to-all":
+    settled = flow.cause == "written" and flow.exact and not flow.primitive.startswith("psum")  # It may be a pmean.
+    if size is None or settled or collective.kind == "all-to-all":
         return []
     return [size, round(size * kept)] if kept and flow.fate.cut == "shard" else [size]
 
@@ -46,7 +47,9 @@ def _match(collective: Collective, by_size: dict[int, list[Landmark]], used: Cou
         used[id(landmark)] += 1
         operands[i] = dataclasses.replace(operand, source=landmark.source or operand.source, backward=landmark.backward)
         gradient = landmark.backward and not landmark.recomputed
-        flows[i] = dataclasses.replace(flow, cause=cause, primitive=landmark.primitive, gradient=gradient, exact=True)
+        flows[i] = dataclasses.replace(
+            flow, cause=cause, primitive=landmark.primitive, gradient=gradient, exact=True, traced=True
+        )
     if tuple(flows) == collective.flows and tuple(operands) == collective.operands:
         return collective
     source, backward = summary_of(operands)
@@ -64,7 +67,11 @@ def _cause(landmark: Landmark, collective: Collective, flow: Flow) -> Cause | No
         return "along" if kind == "all-gather" and flow.cause in ("operand", "result", "uneven") else None
     if primitive not in _RESHARDS:
         if flow.cause == "written":
-            return "written" if primitive == flow.primitive else None
+            return (
+                "written"
+                if primitive == flow.primitive or (primitive, flow.primitive[:4]) == ("pmean", "psum")
+                else None
+            )
         # The TPU compiler turns a small reduce-scatter into a nameless all-reduce and a slice.
         return (
             "written" if "scatter" in primitive and kind in _SUMS and landmark.size <= (flow.fate.size or 0) else None
@@ -81,6 +88,11 @@ def _cause(landmark: Landmark, collective: Collective, flow: Flow) -> Cause | No
 
 def _rank(landmark: Landmark, operand: Operand, flow: Flow) -> int | None:
     """How surely the two handle the same array; 0 is surest. None if nothing says that they do."""
+    if flow.cause == "written" and flow.exact:
+        return 0 if (landmark.source, landmark.backward) == (operand.source, operand.backward) else None
+    if landmark.primitive == "reshape":
+        direct = landmark.made_at[0] in flow.made_at if landmark.made_at else flow.argument == (landmark.argument or "")
+        return 1 if direct and not landmark.backward else None
     if landmark.source == operand.source and (flow.cause in ("reshard", "reduction") or landmark.unreduced):
         return 0
     if flow.argument is not None and landmark.argument is not None:
@@ -89,7 +101,7 @@ def _rank(landmark: Landmark, operand: Operand, flow: Flow) -> int | None:
         return 1 if not landmark.made_at else 3 if flow.fate.used_at in landmark.made_at or landmark.unreduced else None
     if landmark.made_at and landmark.made_at[0] in flow.made_at:
         return 1 if operand.backward in (None, landmark.backward) else 2
-    if set(landmark.made_at) & set(flow.made_at) and landmark.primitive != "reshape":
+    if set(landmark.made_at) & set(flow.made_at):
         return 3
     # Where the array is an element of a loop's state, only its size and its mesh axes are left to go by.
     if not landmark.made_at and landmark.argument is None and flow.argument is None and landmark.axes:

@@ -15,6 +15,7 @@ _WRITTEN = {
     "psum_scatter": ("psum_scatter", "sums over {} and leaves each device one shard of the sum", "all_gather"),
     "reduce_scatter": ("psum_scatter", "sums over {} and leaves each device one shard of the sum", "all_gather"),
     "psum": ("psum", "sums over {}", None),
+    "pmean": ("pmean", "averages over {}", None),
     "pmax": ("pmax", "takes the maximum over {}", None),
     "pmin": ("pmin", "takes the minimum over {}", None),
     "all_gather": ("all_gather", "gathers the shards over {}", "psum_scatter"),
@@ -34,6 +35,7 @@ _OPERATIONS = {
     "cholesky": "Cholesky factorisation",
     "fft": "FFT",
     "gather": "indexing",
+    "lu": "LU factorisation",
     "pad": "padding",
     "reduce_window": "windowed reduction",
     "rev": "reversal",
@@ -41,6 +43,8 @@ _OPERATIONS = {
     "select_and_scatter": "windowed reduction",
     "sharding_constraint": "sharding constraint",
 }
+_ALONG = ("concatenate", "cum", "dynamic_", "pad", "reduce_window", "rev", "roll", "scatter", "slice", "sort", "split")
+"""The compiler splits these along every dimension but those that they work along."""
 _REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "maximum", "reduce_min": "minimum", "reduce_prod": "product"}
 _JOBS = {
     "gradient": (
@@ -68,7 +72,12 @@ _JOBS = {
         "the reshard{on} sums an array unreduced over {axes}",
         "the reshards{on} sum arrays unreduced over {axes}",
     ),
-    "other": ("it also carries arrays for the code{on}",) * 2,
+    "operand": (
+        "the operation{on} uses all of an array split over {axes}",
+        "the operations{on} use the whole of arrays split over {axes}",
+    ),
+    "reshard": ("the code{on} asks for another sharding",) * 2,
+    "other": ("it carries further arrays for the code{on}",) * 2,
 }
 
 
@@ -82,6 +91,8 @@ def reason_for(collective: Collective) -> str | None:
     jobs: dict[tuple[str, str], list[Source | None]] = defaultdict(list)
     for flow, source in sorted(parts, key=lambda p: (p[0].gradient, p[1].line if p[1] else 0, p[0].cause or "")):
         jobs[_job(collective, flow)].append(source)
+    if list(jobs) == [_JOBS["other"]]:
+        return None
     told = []
     for (one, several), where in jobs.items():
         lines = _lines(where)
@@ -110,6 +121,18 @@ def operation(flow: Flow) -> str:
     return next(known, flow.primitive or "operation")
 
 
+def obstacle(flow: Flow, on: str, axes: str) -> str:
+    """Why the operation behind a flow could not be done shard by shard. `on` is such as " on line 3"."""
+    placed = _placed(operation(flow), flow, on)
+    if flow.primitive.startswith(_ALONG):
+        return f"The {placed} works along a dimension split over {axes}"
+    return f"The compiler cannot run the {placed} on shards split over {axes}"
+
+
+def _placed(noun: str, flow: Flow, on: str) -> str:
+    return f"{noun} in the backward pass{on.replace(' on', ' of', 1)}" if flow.gradient else f"{noun}{on}"
+
+
 def _lines(sources: Iterable[Source | None]) -> str:
     numbers = [str(line) for line in sorted({source.line for source in sources if source})]
     if len(numbers) > _MOST_LINES:
@@ -119,7 +142,10 @@ def _lines(sources: Iterable[Source | None]) -> str:
 
 def _call(flow: Flow) -> tuple[str, str, str | None] | None:
     name = flow.primitive.removeprefix("unreduced_")
-    return next((call for start, call in _WRITTEN.items() if name.startswith(start)), None)
+    call = next((call for start, call in _WRITTEN.items() if name.startswith(start)), None)
+    if call and call[0] == "psum" and not flow.traced and not flow.gradient:
+        return "psum or pmean", call[1], call[2]
+    return call
 
 
 def _sums_gradient(collective: Collective, flow: Flow) -> bool:
@@ -157,7 +183,7 @@ def _sentence(collective: Collective, flow: Flow, source: Source | None) -> str 
         return f"The reshard{on} marks a value as reduced over {axes}, so its unreduced gradient is summed here."
 
     def the(noun: str) -> str:
-        return f"The {noun}{on}" if not flow.gradient else f"The {noun} in the backward pass{on.replace(' on', ' of')}"
+        return f"The {_placed(noun, flow, on)}"
 
     name = operation(flow)
     gathers = kind in ("all-gather", "all-reduce")
@@ -179,13 +205,15 @@ def _sentence(collective: Collective, flow: Flow, source: Source | None) -> str 
         case "lookup" if gathers:
             return f"{the('indexing')} reads from an array split over {axes}, so the array is gathered first."
         case "product" if gathers:
-            return f"{the('product')} needs all of an operand that is split over {axes}, so it is gathered first."
+            return f"{the(name if name == 'convolution' else 'product')} needs all of an operand that is split over {axes}, so it is gathered first."
         case "product" if name == "convolution":
-            return f"{the(name)} needs data that other devices hold over {axes}, such as the edges of their shards."
+            return f"{the(name)} needs data that other devices hold over {axes}, so it is passed between them."
         case "product" if kind == "collective-permute":
             return f"{the('product')} needs blocks that other devices hold, so they are passed along over {axes}."
+        case "along" if not flow.primitive:
+            return None
         case "along" if kind == "all-gather":
-            return f"{the(name)} works along a dimension split over {axes}, so the compiler gathers the array first."
+            return f"{obstacle(flow, on, axes)}, so the array is gathered first."
         case "along":
             return f"{the(name)} works along a dimension split over {axes}, so elements must change devices."
         case "operand" if gathers:
@@ -193,7 +221,7 @@ def _sentence(collective: Collective, flow: Flow, source: Source | None) -> str 
         case "operand" | "product" | "lookup" if not gathers:
             return f"An array{on} is split over {axes} in one way and needed in another, so its pieces change devices."
         case "reshard" if flow.primitive == "shard_map":
-            return f"An argument is split over {axes} in a way that the in_specs of the shard_map{on} do not allow, so it is resharded."
+            return f"An argument used{on} is sharded over {axes} differently from its in_specs, so it is resharded."
         case "reshard" if kind == "all-gather":
             return f"{the(name)} asks for an array that is no longer split over {axes}, so its shards are gathered."
         case "reshard":

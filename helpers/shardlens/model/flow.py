@@ -55,6 +55,10 @@ class Flow:
     """The name of the program's argument that it is, if it is one."""
     exact: bool = True
     """False where the operand's line is only that of its maker or its user."""
+    traced: bool = False
+    """Whether the jaxpr has confirmed the operation. Compiled text cannot tell a psum from a pmean."""
+    of_gradient: bool = False
+    """Whether the array comes out of a backward pass, even if the collective was called after it."""
     steady_loops: int = 0
     """In how many of the innermost loops around it every trip sends the same values."""
     summed_loops: int = 0

@@ -1,7 +1,9 @@
 """Operations of a jaxpr that cause traffic, but whose lines the compiler may drop."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterator
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +34,12 @@ class _Step(NamedTuple):
             if not is_library(frame.file_name):
                 return Source(frame.file_name, frame.line_num)
         return self.caller.source if self.caller else None
+
+    def is_part_of(self, function: str) -> bool:
+        """Whether the user called a library function of this name, which led to the equation."""
+        traceback = self.equation.source_info.traceback
+        frames = takewhile(lambda frame: is_library(frame.file_name), traceback.frames if traceback else ())
+        return any(frame.function_name == function for frame in frames)
 
     @property
     def path(self) -> str:
@@ -78,14 +86,14 @@ def _landmarks(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
     name = equation.primitive.name
     if name == "shard_map":
         yield from _entrances(step, sizes)
-    if name not in (*_RESHARDS, "reshape") and not name.startswith(_COLLECTIVES):
+    if name == "reshape":
+        yield from _reshapes(step, sizes)
+    if name not in _RESHARDS and not name.startswith(_COLLECTIVES):
         return
     for operand, result in zip(equation.invars, equation.outvars, strict=False):
         before, after = operand.aval, result.aval
         sharding = equation.params["sharding"] if name == "sharding_constraint" else getattr(after, "sharding", None)
         if not isinstance(sharding, jax.NamedSharding):
-            continue
-        if name == "reshape" and [n for n in before.shape if n > 1] == [n for n in after.shape if n > 1]:
             continue
         entries = _entries(sharding.spec)
         pieces = [math.prod(sharding.mesh.shape.get(axis, 1) for axis in entry) for entry in entries]
@@ -102,7 +110,7 @@ def _landmarks(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
         made_at, argument = _history(step, operand)
         path = step.path
         yield Landmark(
-            name,
+            "pmean" if step.is_part_of("pmean") and "transpose(" not in path else name,
             step.source,
             "transpose(" in path,
             size,
@@ -113,6 +121,16 @@ def _landmarks(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
             uneven=len(split) < len(pieces),
             recomputed="rematted_computation" in path,
         )
+
+
+def _reshapes(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
+    """A reshape that merges or splits dimensions may be left with any part of its array."""
+    operand, result = step.equation.invars[0], step.equation.outvars[0]
+    if [n for n in operand.aval.shape if n > 1] == [n for n in result.aval.shape if n > 1]:
+        return
+    if parts := [size for size in sizes if size and result.aval.size % size == 0]:
+        whole = Landmark("reshape", step.source, "transpose(" in step.path, 0, *_history(step, operand))
+        yield from (dataclasses.replace(whole, size=size) for size in parts)
 
 
 def _entrances(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:

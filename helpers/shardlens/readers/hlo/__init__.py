@@ -29,6 +29,7 @@ _PLATFORM_SIGNS = {
     "gpu": ('"operation_queue_id"', '"collective_backend_config"', '"__cublas', '"__cudnn', '"__triton', "kind=kInput"),
     "cpu": ('"outer_dimension_partitions"', '"__ynn_fusion"', '"__xnn_fusion"', '"__onednn', '"lapack_', "xla_cpu"),
 }
+_TRANSPOSED = re.compile(r"transpose\((?<=\Stranspose\()")
 _UNPARTITIONED = re.compile(r'sharding=\{(?:devices|mesh|manual)|xla\.sdy\.|custom_call_target="(?:Sharding|SPMD)')
 
 
@@ -42,8 +43,15 @@ def read_hlo(text: str) -> Program:
     flow, devices = Dataflow(), Devices(module)
     schedule = Schedule(module, flow)
     # Without metadata nothing tells the passes apart; with it, JAX names every step of a backward pass.
-    forward_only = bool(module.entry) and 'op_name="jit(' in text and "transpose(jvp" not in text
-    tracer = Tracer(flow, schedule, Metadata(module), whole_module=bool(module.entry), forward_only=forward_only)
+    forward_only = module.name.startswith("jit_") and 'op_name="' in text and not _TRANSPOSED.search(text)
+    tracer = Tracer(
+        flow,
+        schedule,
+        Metadata(module),
+        whole_module=bool(module.entry),
+        forward_only=forward_only,
+        inherits="is_spmd_generated" in text,
+    )
     describer = Describer(devices, tracer, module.problems)
     collectives = tuple(map(describer.describe, transfers(list(schedule.sites()), flow)))
     if module.cut_off and not collectives:

@@ -16,7 +16,8 @@ from shardlens.readers.hlo.work import is_product
 
 _MOST_USES = 96
 _EXTENDING = ("pad", "concatenate", "reverse", "dynamic-update-slice")
-_WHOLE = ("sort", "fft", "reduce-window", "cholesky", "triangular-solve", "topk", "select-and-scatter", "scatter")
+_WHOLE = ("sort", "fft", "cholesky", "triangular-solve", "topk", "select-and-scatter", "scatter")
+_MARKERS = ("ConcatBitcast", "AssumeGatherIndicesInBound")
 _PREFETCH = ("slice-start", "slice-done")
 
 
@@ -103,6 +104,8 @@ class Surveyor:
         origin = self._metadata.of(user)
         if origin.is_operation and origin.source and (origin != inherited or opcode not in REARRANGING):
             found.users.append(origin)
+        if opcode == "bitcast" and runs and (size(user.shape) or 0) < (size(user.operands[0].shape) or 0):
+            found.trimmed, found.size = True, size(user.shape)
         if opcode in ELEMENTWISE or opcode in REARRANGING or _only_copies(user):
             return result, runs
         if user.kind == "all-gather":
@@ -125,6 +128,8 @@ class Surveyor:
         if opcode in _EXTENDING and (opcode != "dynamic-update-slice" or use.number == 0):
             found.needs("along", origin)
             return result, 0
+        if opcode == "reduce-window":
+            found.needs("along", origin)
         indexes = opcode == "scatter" and use.number
         if (opcode in _WHOLE and not indexes) or opcode == "custom-call" or origin.primitive in ("sort", "top_k"):
             found.insists("along", origin)
@@ -180,8 +185,10 @@ class Surveyor:
 
 
 def _only_copies(user: Instruction) -> bool:
-    """The TPU compiler fetches an array into faster memory slice by slice, and joins the slices again."""
-    return user.opcode in _PREFETCH or (user.opcode == "custom-call" and '"ConcatBitcast"' in user.attributes)
+    """The TPU compiler drops dimensions of size 1 by reducing them, and prefetches arrays slice by slice."""
+    if user.opcode == "reduce":
+        return size(user.shape) == size(user.operands[0].shape)
+    return user.opcode in _PREFETCH or (user.opcode == "custom-call" and user.word("custom_call_target") in _MARKERS)
 
 
 def _is_kernel(user: Instruction, origin: Origin) -> bool:

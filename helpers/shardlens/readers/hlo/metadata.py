@@ -30,7 +30,7 @@ class Origin(NamedTuple):
             self.path.rpartition("/") if self.path[-1:] != "]" else self.path.partition("[")[0].rpartition("/")
         )
         # A merged collective is named like "jit(f)/(psum:transpose(jvp())/psum)".
-        return last.rpartition(":")[2].strip("()") if slash else ""
+        return last.rpartition(":")[2].removeprefix("jit(").strip("()") if slash else ""
 
     @property
     def function(self) -> str:

@@ -25,7 +25,9 @@ SOLVERS = _words("cholesky eig eigh fft geqrf householder_product lu qr svd tria
 ALONG_PRIMITIVES = _words(
     """
     concatenate cumlogsumexp cummax cummin cumprod cumsum dynamic_slice dynamic_update_slice pad reduce_window
-    reduce_window_max reduce_window_min reduce_window_sum reshape rev scatter select_and_scatter_add slice sort
+    reduce_window_max reduce_window_min reduce_window_sum reshape rev scatter
+    scatter-add scatter-max scatter-min scatter-mul scatter-sub
+    select_and_scatter_add slice sort
     split top_k
     """
 )

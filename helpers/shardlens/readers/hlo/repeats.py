@@ -80,6 +80,9 @@ def _total(start: Value, loop: Instruction, flow: Dataflow) -> Path | None:
                 continue
             result = Value(use.user, (), use.value.calls)
             opcode, others = use.user.opcode, [v for i, v in enumerate(result.operands()[:2]) if i != use.number]
+            if opcode == "select" and use.number:  # The TPU compiler picks zeros for the total on the first trip.
+                pending.append(result)
+                continue
             scales = opcode == "multiply" or (opcode == "divide" and use.number == 0)
             if opcode not in _LINEAR and not (scales and _steady_inputs(others, loop, flow) is not None):
                 return None

@@ -38,9 +38,16 @@ class _Blame(NamedTuple):
 
 class Tracer:
     def __init__(
-        self, flow: Dataflow, schedule: Schedule, metadata: Metadata, *, whole_module: bool, forward_only: bool
+        self,
+        flow: Dataflow,
+        schedule: Schedule,
+        metadata: Metadata,
+        *,
+        whole_module: bool,
+        forward_only: bool,
+        inherits: bool,
     ) -> None:
-        self._flow, self._metadata, self._forward_only = flow, metadata, forward_only
+        self._flow, self._metadata, self._forward_only, self._inherits = flow, metadata, forward_only, inherits
         self._surveyor = Surveyor(flow, schedule, metadata, whole_module=whole_module)
 
     def trace(self, transfer: Transfer, operands: int) -> list[Traced]:
@@ -64,7 +71,7 @@ class Tracer:
             result = result._replace(calls=site.callers)
         maker, made = self._maker(operand) if operand else (None, Origin())
         generated = "is_spmd_generated" in site.instruction.attributes
-        inherited = own if generated or (own == made and own.source) or not own.is_operation else None
+        inherited = own if self._inherits or (own == made and own.source) or not own.is_operation else None
         assembles = kind == "all-reduce" and bool(operand) and self._assembles(operand)  # type: ignore[arg-type]
         gathers = kind == "all-gather" or assembles
         shape = transfer.output_shapes[number] if number < len(transfer.output_shapes) else None
@@ -72,6 +79,7 @@ class Tracer:
         if result:
             survey = self._surveyor.survey(result, survey.size, inherited, thorough=gathers)
 
+        summer = self._summer(operand) if operand and kind in _SUMS else None
         if not generated and _is_written(own.primitive, kind):
             known = made.is_operation and (made.source or made.primitive)
             blame = _Blame("written", made if merged and known else own, exact=not merged)
@@ -80,7 +88,7 @@ class Tracer:
             if gathers:
                 blame = _blame_gather(own, inherited is not None or merged, survey, made)
             elif kind in _SUMS:
-                blame = _blame_sum(own, merged, *((operand and self._summer(operand)) or (maker, made)))
+                blame = _blame_sum(own, merged, *(summer or (maker, made)))
             else:
                 blame = _blame_move(own, kind, survey, made)
             primitive = blame.origin.function if blame.cause == "along" else blame.origin.primitive
@@ -98,11 +106,12 @@ class Tracer:
             primitive,
             origin.gradient,
             survey.fate if result else Fate(size=survey.size),
-            made_at=tuple(dict.fromkeys(o.source for o in (made, inherited) if o and o.source and o.is_operation)),
+            made_at=tuple(dict.fromkeys(o.source for o in (made, inherited) if o and o.source)),
             argument=made.path
             if maker and maker.opcode == "parameter" and not made.is_operation and not made.source
             else None,
             exact=blame.exact,
+            of_gradient=bool(backward or made.backward or (summer and summer[1].backward)),
             steady_loops=steady_loops(operand, site.callers, self._flow) if operand and site.loops else 0,
             summed_loops=summed_loops(result, site.callers, self._flow) if result and site.loops and adds else 0,
         )
@@ -130,7 +139,7 @@ class Tracer:
     def _summer(self, operand: Value) -> tuple[Instruction, Origin] | None:
         """The product or reduction whose partial results these are, where the compiler has scaled or added them."""
         pending = deque([operand])
-        for _ in range(2 * _MOST_HOPS):
+        for _ in range(3 * _MOST_HOPS):
             if not pending:
                 break
             value = self._flow.first_maker(pending.popleft())
@@ -140,6 +149,8 @@ class Tracer:
                 return (instruction, origin) if origin.primitive and origin.is_operation else None
             if instruction.opcode in REARRANGING or instruction.opcode in ("add", "subtract", "negate", "multiply"):
                 pending += value.operands()[:2]
+            elif instruction.opcode == "while":  # The compiler has moved the sum out of the loop.
+                pending += filter(None, [self._flow.next_trip(instruction, value.path)])
         return None
 
     def _assembles(self, operand: Value) -> bool:
@@ -189,8 +200,8 @@ def _blame_gather(own: Origin, inherited: bool, survey: Survey, made: Origin) ->
     if survey.trimmed and survey.returned:
         return _Blame("uneven", made, exact=False)
     if user:
-        cause = _cause_of_need(user.primitive) if user.primitive in (*_RESHARDS, "reshape") else None
-        return _Blame(cause or (need[0] if need else "operand"), user, exact=False)
+        cause = _cause_of_need(user.primitive) if need or user.primitive in (*_RESHARDS, "reshape") else None
+        return _Blame(cause or ("product" if survey.multiplied else "operand"), user, exact=False)
     return _Blame("result" if survey.returned else None, made if made.is_operation else own, exact=False)
 
 
@@ -204,7 +215,7 @@ def _blame_sum(own: Origin, merged: bool, maker: Instruction | None, made: Origi
         return _Blame(None, Origin(), exact=False)
     primitive = origin.primitive
     opcode = maker.opcode if maker and (origin == made or not primitive) else ""
-    if primitive in SOLVERS or primitive in ALONG_PRIMITIVES - {"scatter"}:
+    if primitive in SOLVERS or (primitive in ALONG_PRIMITIVES and not primitive.startswith("scatter")):
         return _Blame("along", origin)
     if primitive in PRODUCT_PRIMITIVES or opcode in ("dot", "convolution"):
         return _Blame("contraction", origin)
@@ -212,7 +223,7 @@ def _blame_sum(own: Origin, merged: bool, maker: Instruction | None, made: Origi
         return _Blame("reduction", origin)
     if primitive.startswith("scatter"):
         return _Blame("scatter", origin)
-    return _Blame(_cause_of_need(primitive), origin)
+    return _Blame("lookup" if primitive == "squeeze" else _cause_of_need(primitive), origin)
 
 
 def _blame_move(own: Origin, kind: str, survey: Survey, made: Origin) -> _Blame:
