@@ -42,12 +42,12 @@ except RuntimeError:
 # | Term | What it is |
 # |---|---|
 # | **ref** | A piece of memory. A kernel takes refs and returns nothing: `ref[...]` reads, `ref[...] = value` writes. |
-# | **HBM** and **VMEM** | The chip's large memory, where arrays live, and its small fast one, where arithmetic happens. |
+# | **HBM**, **VMEM** | The chip's large memory, where arrays live, and the small, fast one for arithmetic. |
 # | **DMA** | Direct memory access: a copy made by separate hardware. You *start* it, and the kernel runs on at once. |
-# | **semaphore** | A counter. A copy raises it as bytes arrive. A *wait* blocks until it reaches some amount, then subtracts that amount. |
+# | **semaphore** | A counter of bytes or signals. A *wait* blocks until it reaches some amount, then subtracts it. |
 #
-# This kernel fetches a block from HBM into VMEM and doubles it. All blocks in this lesson are `float32[8,128]`, the
-# shape of a TPU's vector register, which is 4 KiB.
+# This kernel fetches a block from HBM into VMEM and doubles it. The copy raises `sem` as its bytes arrive, and the wait
+# is for all of them. Every block in this lesson is `float32[8,128]`, the shape of a TPU's vector register: 4 KiB.
 
 # %%
 BLOCK = jax.ShapeDtypeStruct((8, 128), jnp.float32)
@@ -197,8 +197,8 @@ compiled_sum
 
 # %% [markdown]
 # Both kernels compile for a v5e. The report lists no collective, although 4 KiB cross the link each way: to XLA a
-# kernel is one opaque `tpu_custom_call`. **A report does not count what a kernel sends**, and the compiler will not
-# rearrange or check it for you.
+# kernel is one opaque `tpu_custom_call`. **A report cannot count what a kernel sends**, and that a kernel compiles
+# says nothing about whether its waits are in the right places.
 #
 # With two chips or more, the next cell runs the same kernel on the last two.
 
@@ -423,7 +423,7 @@ sl.tally("12")
 # - Copies that can be on their way to one device at the same time need their own memory and their own semaphores.
 # - A wait too late is a race, a wait too early is a deadlock, and a missing one is a leftover. Right values do not
 #   prove a kernel right.
-# - Kernels name devices by position in the mesh, and their traffic appears in no report.
+# - Kernels name devices by position in the mesh, and a report cannot count their traffic.
 #
 # JAX's documentation goes on to double buffering and two-way rings in
 # [Distributed computing in Pallas for TPUs](https://docs.jax.dev/en/latest/pallas/tpu/distributed.html).

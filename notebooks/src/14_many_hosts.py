@@ -273,18 +273,19 @@ else:
 #
 # ## What changes on a TPU pod
 #
-# This table follows JAX's documentation; no cell here runs on a pod. A **slice** is a set of chips joined by the fast
+# This section follows JAX's documentation; no cell here runs on a pod. A **slice** is a set of chips joined by the fast
 # links of [lesson 11](11_what_it_costs.ipynb), called **ICI**. Between slices there is only the data-centre network,
 # **DCN**.
 #
-# | | Here | On a pod |
-# |---|---|---|
-# | Starting | `sl.run_on_hosts` | You start the same script on every host, with `ssh`, Slurm or Kubernetes. |
-# | Joining | `initialize` with an address, a count and an id | `jax.distributed.initialize()` with no arguments, before any other use of the devices. |
-# | Slow links | Between the two processes | Between *slices*. Within a slice, ICI joins chips of different hosts too, so any axis may cross hosts. |
-# | The mesh | Devices in their listed order | `jax.make_mesh` follows the wiring of one slice. For several, `mesh_utils.create_hybrid_device_mesh` takes one shape for ICI and one for DCN. |
-# | A host's rows | One stretch, under `P("dp")` | The mesh follows the wiring and not the hosts, so two hosts may well need the same rows. Ask the sharding. |
-# | The step | Unchanged | Unchanged |
+# - **Starting.** You start the same script on every host, with `ssh`, Slurm or Kubernetes. It calls
+#   `jax.distributed.initialize()`, with no arguments, before anything uses a device.
+# - **The slow links lie between slices, not between hosts.** Within a slice, ICI joins the chips of different hosts
+#   too, so any axis may cross hosts. It is the axis that crosses DCN that should send least.
+# - **The mesh.** `jax.make_mesh` follows the wiring of one slice. For several slices,
+#   `jax.experimental.mesh_utils.create_hybrid_device_mesh` takes one shape for ICI and one for DCN.
+# - **A host's rows.** A mesh that follows the wiring need not follow the hosts, so two hosts may well need the same
+#   rows. Ask the sharding.
+# - **The step** is unchanged.
 #
 # ## Exercises
 #

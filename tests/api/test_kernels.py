@@ -209,6 +209,11 @@ def test_a_copy_that_outlives_the_kernel_races_with_pallas():
     assert "Pallas's own read, as it stores the result" in run.races[0].message and run.leftovers
 
 
+def test_steps_inside_the_helpers_of_pallas_are_drawn_too():
+    run = sl.watch_kernel(pl.pallas_call(lambda x_ref, out_ref: pltpu.sync_copy(x_ref, out_ref), BLOCK), ONES)
+    assert "copy x_ref to out_ref\n  wait for 4 KiB on " in repr(run) and not run.faults
+
+
 def test_watching_leaves_the_function_as_it_was():
     function, x = pair_sum(), blocks(line(2))
     before = str(function.trace(x).jaxpr)

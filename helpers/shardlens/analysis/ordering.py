@@ -78,7 +78,8 @@ def _accesses(launch: Launch) -> Iterator[tuple[Access, Reach]]:
 
 
 def _conflicts(launch: Launch) -> Iterator[Conflict]:
-    copies, others = defaultdict(list), defaultdict(list)
+    copies: defaultdict[tuple[int, int], list[tuple[Access, Reach]]] = defaultdict(list)
+    others = copies.copy()
     for access, reach in _accesses(launch):
         is_copy = launch.steps[access.place.device][access.place.number].kind == "copy"
         (copies if is_copy else others)[access.owner, access.region.buffer].append((access, reach))
@@ -115,7 +116,8 @@ def find_faults(launch: Launch) -> Faults:
 
 def rows(launch: Launch) -> dict[Place, int]:
     """A row for each of the kernel's own steps, as if all took equally long: a wait lies below what ends it."""
-    replay, found, row = _Replay.of(launch), {}, 0
+    replay, row = _Replay.of(launch), 0
+    found: dict[Place, int] = {}
     devices = range(len(launch.steps))
     while True:
         while unseen := [device for device in devices if (step := replay.next_step(device)) and not step.source]:

@@ -12,6 +12,9 @@ from shardlens.model.source import Source
 MAX_STEPS = 10_000
 """Of all devices together, in one call."""
 
+UNKNOWN_LINE = Source("", 0)
+"""Of a step in the kernel that no line of the user's code can be found for."""
+
 Index = tuple[int | range, ...]
 
 

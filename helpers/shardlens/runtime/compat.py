@@ -242,6 +242,7 @@ def interpreting(recorder: Any) -> Any:
     from jax._src.pallas.pallas_call import pallas_call_p
     from jax.experimental.pallas import tpu
 
+    from shardlens.model.kernel import UNKNOWN_LINE
     from shardlens.model.source import Source, is_library
 
     class Params(tpu.InterpretParams):
@@ -253,9 +254,14 @@ def interpreting(recorder: Any) -> Any:
     class Relay(partial):  # Marks the callbacks that are ours.
         pass
 
+    def line() -> Source:
+        """A step inside one of JAX's helpers may have no line of its own, and takes that of the call around it."""
+        frames = source_info_util.user_frames(source_info_util.current().traceback)
+        lines = [Source(f.file_name, f.start_line) for f in frames if not is_library(f.file_name)]
+        return [*lines, *in_kernel[-1:], UNKNOWN_LINE][0]
+
     def io_callback(function: Any, shapes: Any, *args: Any, **options: Any) -> Any:
-        frames = source_info_util.user_frames(source_info_util.current().traceback) if in_kernel else ()
-        source = next((Source(f.file_name, f.start_line) for f in frames if not is_library(f.file_name)), None)
+        source = line() if in_kernel else None
 
         def relay(*values: Any) -> Any:
             blank = partial(jax.tree.map, lambda shape: np.zeros(shape.shape, shape.dtype), shapes)
@@ -273,7 +279,7 @@ def interpreting(recorder: Any) -> Any:
             if label and hasattr(var.aval, "inner_aval") and isinstance(ids, jax.Array):
                 is_semaphore = getattr(var.aval, "memory_space", None) is tpu.SEMAPHORE
                 token = io_callback(partial(name, label, is_semaphore), interpreter.TOKEN_SHAPE_DTYPE, token, ids)
-        in_kernel.append(jaxpr)
+        in_kernel.append(line())
         try:
             return walk(jaxpr, *args, token=token, **context)
         finally:

@@ -85,7 +85,7 @@ class Recorder:
             try:
                 return action()
             except Exception as error:
-                where = f" at {source}" if source else ""
+                where = f" at {source}" if source and source.line else ""
                 cause = error if isinstance(error, ShardlensError) else f"{type(error).__name__}: {error}"
                 self.stop(ShardlensError(f"The kernel failed{where}. {cause}"))
         self._skipped += 1

@@ -87,7 +87,8 @@ def _chart(
     drawn = [(start, end) for start, end in arrows if start in labels and end in labels]
     crossed = {row_of[start] for start, _ in drawn}
 
-    boxes, y = {}, 20.0
+    boxes: dict[Place, Box] = {}
+    y = 20.0
     for row in sorted({row_of[place] for place in labels}):
         places = [place for place in labels if row_of[place] == row]
         height = 8 + _PITCH * max(len(lines[place]) for place in places)

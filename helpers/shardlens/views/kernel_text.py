@@ -4,7 +4,7 @@ import linecache
 from collections import defaultdict
 from collections.abc import Iterable
 
-from shardlens.model.kernel import Access, Faults, Launch, Race, Region, Step
+from shardlens.model.kernel import UNKNOWN_LINE, Access, Faults, Launch, Race, Region, Step
 from shardlens.model.units import format_bytes, printable
 
 _MAX_NAMED = 8
@@ -91,7 +91,7 @@ def _use(launch: Launch, access: Access) -> str:
 
 
 def _code(step: Step, lead: str) -> str:
-    if step.source is None:
+    if step.source is None or step.source == UNKNOWN_LINE:
         return ""
     code = linecache.getline(step.source.file, step.source.line).partition("  #")[0].strip()
     return f"{lead}{step.source}" + (f" (`{printable(code)}`)" if code else "")

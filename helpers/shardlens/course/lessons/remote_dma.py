@@ -19,6 +19,7 @@ LESSON = "12"
 
 BLOCK = (8, 128)
 BLOCK_BYTES = 4096
+FLOAT = np.dtype(np.float32)
 DMA = pltpu.SemaphoreType.DMA
 COLLECTIVES = {"psum", "pmax", "pmin", "all_gather", "all_to_all", "ppermute", "psum_scatter"}
 
@@ -97,7 +98,7 @@ def pair_in_order(order, x_ref, out_ref, inbox, send_sem, recv_sem):
 @functools.cache
 def verdict_on(order):
     kernel = functools.partial(pair_in_order, order)
-    run = sl.watch_kernel(*program(kernel, [pltpu.VMEM(BLOCK, np.float32), DMA, DMA], devices=2))
+    run = sl.watch_kernel(*program(kernel, [pltpu.VMEM(BLOCK, FLOAT), DMA, DMA], devices=2))
     return "deadlock" if run.deadlock else "race" if run.races else "leftover" if run.leftovers else "sound"
 
 
@@ -224,7 +225,7 @@ def faulty_ring(x_ref, out_ref, inbox, send_sem, recv_sems, *, semaphores=3, for
         out_ref[...] += inbox[hop]
 
 
-RING_SCRATCH = [pltpu.VMEM((3, *BLOCK), np.float32), DMA, DMA((3,))]
+RING_SCRATCH = [pltpu.VMEM((3, *BLOCK), FLOAT), DMA, DMA((3,))]
 RING = Custom(
     "12-ring-sum",
     "An all-reduce round the ring",
@@ -296,7 +297,7 @@ def three_blocks(x_ref, out_ref, inbox, send_sem, recv_sem, ready):
         out_ref[...] = x_ref[...] + inbox[...]
 
 
-DOUBLING_SCRATCH = [pltpu.VMEM(BLOCK, np.float32), DMA, DMA, pltpu.SemaphoreType.REGULAR]
+DOUBLING_SCRATCH = [pltpu.VMEM(BLOCK, FLOAT), DMA, DMA, pltpu.SemaphoreType.REGULAR]
 DOUBLING = Custom(
     "12-fewer-bytes",
     "Fewer bytes, one inbox",
