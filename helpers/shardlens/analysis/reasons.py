@@ -205,7 +205,8 @@ def _sentence(collective: Collective, flow: Flow, source: Source | None) -> str 
         case "lookup" if gathers:
             return f"{the('indexing')} reads from an array split over {axes}, so the array is gathered first."
         case "product" if gathers:
-            return f"{the(name if name == 'convolution' else 'product')} needs all of an operand that is split over {axes}, so it is gathered first."
+            noun = name if name == "convolution" else "product"
+            return f"{the(noun)} needs all of an operand that is split over {axes}, so it is gathered first."
         case "product" if name == "convolution":
             return f"{the(name)} needs data that other devices hold over {axes}, so it is passed between them."
         case "product" if kind == "collective-permute":

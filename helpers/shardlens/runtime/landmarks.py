@@ -106,7 +106,8 @@ def _landmarks(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
             summed = before.sharding.spec.unreduced - sharding.spec.unreduced
             old = _entries(before.sharding.spec)
             moved = [axis for was, now in zip(old, entries, strict=False) if was != now[: len(was)] for axis in was]
-            axes = tuple(map(str, (*moved, *summed)))
+            # jax.sharding.auto_axes reshards too, but only to hand the array over as it is.
+            axes = tuple(str(axis) for axis in (*moved, *summed) if axis in sharding.mesh.explicit_axes)
         made_at, argument = _history(step, operand)
         path = step.path
         yield Landmark(

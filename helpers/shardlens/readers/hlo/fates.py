@@ -102,6 +102,8 @@ class Surveyor:
             return None
         opcode, result = user.opcode, Value(user, (), use.value.calls)
         origin = self._metadata.of(user)
+        if not origin.source and is_product(user):
+            origin = self._name_of_product(result) or origin
         if origin.is_operation and origin.source and (origin != inherited or opcode not in REARRANGING):
             found.users.append(origin)
         if opcode == "bitcast" and runs and (size(user.shape) or 0) < (size(user.operands[0].shape) or 0):
@@ -134,6 +136,12 @@ class Surveyor:
         if (opcode in _WHOLE and not indexes) or opcode == "custom-call" or origin.primitive in ("sort", "top_k"):
             found.insists("along", origin)
         return None
+
+    def _name_of_product(self, product: Value) -> Origin | None:
+        """A product that the compiler has rewritten leaves its name on the reshape after it, or on its fusion."""
+        after = [use.user for use in self._flow.uses(product) if use.user and use.user.opcode in REARRANGING]
+        origins = map(self._metadata.of, [*after, *product.instruction.parent.callers[:1]])
+        return next((origin for origin in origins if origin.primitive in PRODUCT_PRIMITIVES), None)
 
     def _gathered(self, gather: Instruction, number: int) -> Value | None:
         end = done_of(gather, self._flow) if gather.opcode.endswith("-start") else gather
