@@ -151,6 +151,8 @@ def draw_overview(leaves: Sequence[tuple[str, Layout]], others: int = 0) -> Pict
             f"Left out: {others:,} {'leaf that is not an array' if others == 1 else 'leaves that are not arrays'}."
         )
     keys = ["The pale part of a bar is spent on copies."] * any(each.layout.copies > 1 for each in shown)
+    if any(len(each.layout.shape) > 2 and each.layout.on_device for each in shown):
+        keys.append("Past two dimensions, a shard is drawn as one strip for each dimension.")
     sized = all(each.held is not None for each in rows)
     canvas = titled(title, summary, [_devices(held if sized else {}), _table(shown, usual)], [*keys, *notes])
     table = [

@@ -68,7 +68,11 @@ def _mesh(layout: Layout, width: float, *, tight: bool = False, squeeze: bool = 
     """To `squeeze` is to leave out the values, and as many devices as it takes to fit."""
     cell = cell_for(layout.values, tight=tight) if layout.values and not squeeze else None
     signs = dict.fromkeys(layout.unreduced, SIGNS[layout.reduction]) | dict.fromkeys(layout.reduced, "=")
-    return mesh_grid(layout.mesh, partial(_card, layout, cell), width, signs=signs, squeeze=squeeze)
+    grid = mesh_grid(layout.mesh, partial(_card, layout, cell), width, signs=signs, squeeze=squeeze)
+    if cell or len(layout.shape) <= 2:
+        return grid
+    key = "One bar for each dimension, filled where the device holds it."
+    return column([grid, words(key, size=SMALL, colour=palette.MUTED, width=max(grid.bounds.width, 120))], 8)
 
 
 def _unfolded(layout: Layout) -> Canvas:

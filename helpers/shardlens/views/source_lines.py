@@ -80,13 +80,15 @@ def _draw(lines: Sequence[_Line]) -> Canvas:
     amount = max(text_width(format_bytes(share.sent_bytes), 11, bold=True) for share in shares)
     name = min(max(text_width(over(share.kind, share.axes), 11) for share in shares), 190)
     side = max(text_width(PASS_NAMES[share.direction], SMALL, bold=True) for share in shares)
-    right = _BAR + amount + name + side + 32
+    beside = amount + name + side + 32
     letter = text_width("m", _CODE_SIZE, mono=True)
-    letters = min(
-        int((WIDTH - code_x - right - 14) / letter), max(8, *(len(line.code) for line in lines if not line.heading))
-    )
+    # Lines without traffic are cut short, rather than push the traffic away from its code.
+    wanted = max(8, *(len(line.code) if line.shares else min(len(line.code), 48) for line in lines if not line.heading))
+    letters = min(wanted, int((WIDTH - code_x - beside - _BAR - 14) / letter))
     bar_x = code_x + letters * letter + 14
-    scale = _BAR / max(1, *(share.sent_bytes or 0 for share in shares))
+    longest = min(2 * _BAR, WIDTH - bar_x - beside)
+    right = longest + beside
+    scale = longest / max(1, *(share.sent_bytes or 0 for share in shares))
     canvas, y = Canvas(), 0.0
     for line in lines:
         if line.heading:
@@ -111,7 +113,7 @@ def _draw(lines: Sequence[_Line]) -> Canvas:
         for i, share in enumerate(kept):
             middle, colour = y + _ROW * (i + 0.5), PASSES[share.direction]
             bar(canvas, bar_x, middle, None if share.sent_bytes is None else share.sent_bytes * scale, colour)
-            x = bar_x + _BAR + 6 + amount
+            x = bar_x + longest + 6 + amount
             canvas.text(x, middle, format_bytes(share.sent_bytes), size=11, bold=True, align="right")
             canvas.text(x + 10, middle, over(share.kind, share.axes), size=11, width=name)
             canvas.text(x + name + 20, middle, PASS_NAMES[share.direction], size=SMALL, colour=colour, bold=True)

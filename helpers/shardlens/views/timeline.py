@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby, pairwise
 
 from shardlens.model.program import Collective, Finding, Loop, Program
-from shardlens.model.schedule import Repeat, Step, direction, steps
+from shardlens.model.schedule import Repeat, Step, by_line, direction, steps
 from shardlens.model.units import format_bytes, plural
 from shardlens.views import palette
 from shardlens.views.bars import PASS_NAMES, PASSES, bar, caveats, over, program_title, titled, traffic_summary
@@ -42,8 +42,8 @@ def _amount(step: Step) -> str:
 
 
 def _source(step: Step) -> str:
-    sources = {collective.source for collective in step.collectives}
-    return "several lines" if len(sources) > 1 else str(sources.pop() or "")
+    sources = [source for source in by_line(step.collectives) if source]
+    return plural(len(sources), "line") if sources[1:] else "".join(map(str, sources))
 
 
 def _bracket(around: Loop | Repeat) -> str:
@@ -62,12 +62,13 @@ def _opened(shown: Sequence[Step], i: int) -> range:
 def _rows(shown: Sequence[Step], findings: Sequence[Finding]) -> Canvas:
     canvas = Canvas()
     rules = {id(finding.collective): finding.rule for finding in findings}
+    sources = [_source(step) for step in shown]
     names = [over(step.collectives[0].kind, step.collectives[0].axes) for step in shown]
     indent = _INDENT * min(max(len(step.around) for step in shown), _DEEPEST)
     number_x = _LEFT + indent
     name_x = number_x + max(text_width(_number(step), SMALL) for step in shown) + 8
     source_x = name_x + min(max(map(text_width, names)), 220) + 12
-    bar_x = source_x + min(max(text_width(_source(step), SMALL) for step in shown), 110) + 12
+    bar_x = source_x + min(max(text_width(source, SMALL) for source in sources), 110) + 12
     room = min(WIDTH - bar_x - max(text_width(_amount(step), 11) for step in shown) - 8, 280)
     scale = max(room, 60) / max(1, *(step.known_bytes for step in shown))
     y, tops, bottoms = 0.0, [], []
@@ -86,7 +87,7 @@ def _rows(shown: Sequence[Step], findings: Sequence[Finding]) -> Canvas:
         flags = sorted({rules[id(c)] for c in step.collectives if id(c) in rules})
         canvas.text(number_x, middle, _number(step), size=SMALL, colour=palette.MUTED)
         canvas.text(name_x, middle, names[i], width=220)
-        canvas.text(source_x, middle, _source(step), size=SMALL, colour=palette.MUTED, width=110)
+        canvas.text(source_x, middle, sources[i], size=SMALL, colour=palette.MUTED, width=110)
         length = step.known_bytes * scale if step.known_bytes or step.sent_bytes == 0 else None
         even = len({collective.sent_bytes for collective in step.collectives}) == 1
         parts = None if step.sent_bytes is None else step.count if even else 1
