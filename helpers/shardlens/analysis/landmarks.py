@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 
-from shardlens.model.flow import Cause, Flow, Landmark
+from shardlens.model.flow import ANY_SIZE, Cause, Flow, Landmark
 from shardlens.model.program import Collective, Operand, Program, summary_of
 
 _RESHARDS = ("reshard", "sharding_constraint", "shard_map")
@@ -26,7 +26,9 @@ def with_landmarks(program: Program, find: Callable[[Collection[int]], Sequence[
 def _sizes(collective: Collective, flow: Flow) -> list[int]:
     """The sizes at which a landmark could stand behind this array: as delivered, and as cut afterwards."""
     size, kept = flow.fate.size, flow.fate.kept
-    settled = flow.cause == "written" and flow.exact and not flow.primitive.startswith("psum")  # It may be a pmean.
+    if flow.cause == "totals":
+        return [ANY_SIZE]
+    settled = flow.cause == "written" and flow.exact and _family(flow.primitive) != "psum"  # It may be a pmean.
     if size is None or settled or collective.kind == "all-to-all":
         return []
     return [size, round(size * kept)] if kept and flow.fate.cut == "shard" else [size]
@@ -41,7 +43,7 @@ def _match(collective: Collective, by_size: dict[int, list[Landmark]], used: Cou
             for landmark in by_size.get(size, ())
             if (cause := _cause(landmark, collective, flow)) and (rank := _rank(landmark, operand, flow)) is not None
         ]
-        if not candidates:
+        if not candidates or (flow.cause == "totals" and len({c[2].source for c in candidates}) > 1):
             continue
         _, _, landmark, cause = min(candidates, key=lambda c: (c[2].primitive in ("reshape", "shard_map"), c[0], c[1]))
         used[id(landmark)] += 1
@@ -61,17 +63,17 @@ def _match(collective: Collective, by_size: dict[int, list[Landmark]], used: Cou
 def _cause(landmark: Landmark, collective: Collective, flow: Flow) -> Cause | None:
     """What the landmark would be to this array, if it can be its cause at all."""
     primitive, kind = landmark.primitive, collective.kind
-    if landmark.axes is not None and not set(collective.axes or ()) <= set(landmark.axes):
+    # A permute that takes an array off one axis and onto another spans both.
+    strays = kind != "collective-permute" and not set(collective.axes or ()) <= set(landmark.axes or ())
+    if landmark.axes is not None and strays:
         return None
+    if primitive.startswith("cum") or flow.cause == "totals":
+        return "totals" if primitive.startswith("cum") and flow.cause == "totals" else None
     if primitive == "reshape":
         return "along" if kind == "all-gather" and flow.cause in ("operand", "result", "uneven") else None
     if primitive not in _RESHARDS:
         if flow.cause == "written":
-            return (
-                "written"
-                if primitive == flow.primitive or (primitive, flow.primitive[:4]) == ("pmean", "psum")
-                else None
-            )
+            return "written" if _family(primitive) == _family(flow.primitive) else None
         # The TPU compiler turns a small reduce-scatter into a nameless all-reduce and a slice.
         return (
             "written" if "scatter" in primitive and kind in _SUMS and landmark.size <= (flow.fate.size or 0) else None
@@ -86,10 +88,17 @@ def _cause(landmark: Landmark, collective: Collective, flow: Flow) -> Cause | No
     return "reshard" if kind == "all-gather" or moves else None
 
 
+def _family(primitive: str) -> str:
+    """JAX may lower one kind of psum as another."""
+    return "psum" if primitive == "pmean" or primitive.removeprefix("unreduced_").startswith("psum") else primitive
+
+
 def _rank(landmark: Landmark, operand: Operand, flow: Flow) -> int | None:
     """How surely the two handle the same array; 0 is surest. None if nothing says that they do."""
     if flow.cause == "written" and flow.exact:
         return 0 if (landmark.source, landmark.backward) == (operand.source, operand.backward) else None
+    if flow.cause == "totals":
+        return 0
     if landmark.primitive == "reshape":
         direct = landmark.made_at[0] in flow.made_at if landmark.made_at else flow.argument == (landmark.argument or "")
         return 1 if direct and not landmark.backward else None

@@ -153,7 +153,7 @@ def _sums_gradient(collective: Collective, flow: Flow) -> bool:
     if not flow.gradient or collective.kind not in _SUMS:
         return False
     if flow.cause == "written":
-        return flow.primitive in ("psum_invariant", "psum2")
+        return flow.primitive in ("psum_invariant", "psum2", "unreduced_psum")
     return flow.cause in ("contraction", "scatter") or (flow.cause == "reduction" and flow.primitive == "reduce_sum")
 
 
@@ -231,6 +231,8 @@ def _sentence(collective: Collective, flow: Flow, source: Source | None) -> str 
             return (
                 f"The reshard{on} asks for the value of an array unreduced over {axes}, so its partial sums are added."
             )
+        case "totals" if flow.traced:
+            return f"{the(name)} works along a dimension split over {axes}, so the shards exchange their totals."
         case "uneven":
             return f"The array{on} does not divide evenly over {axes}, so it is gathered and left whole."
         case "result":

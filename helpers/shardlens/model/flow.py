@@ -17,8 +17,12 @@ Cause = Literal[
     "reshard",  # The user asked for another sharding.
     "unreduced",  # The user asked for the sum of an unreduced array.
     "uneven",  # An array's size does not divide among the devices.
+    "totals",  # A running sum exchanges the totals of its shards.
     "result",  # The program returns the array whole.
 ]
+
+ANY_SIZE = -1
+"""The size of a landmark that is not told by its size."""
 
 
 @dataclass(frozen=True)

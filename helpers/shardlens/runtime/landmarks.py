@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from shardlens.model.flow import Landmark
+from shardlens.model.flow import ANY_SIZE, Landmark
 from shardlens.model.source import Source, is_library
 
 _RESHARDS = ("reshard", "sharding_constraint")
@@ -86,6 +86,8 @@ def _landmarks(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
     name = equation.primitive.name
     if name == "shard_map":
         yield from _entrances(step, sizes)
+    if name.startswith("cum") and ANY_SIZE in sizes:
+        yield Landmark(name, step.source, "transpose(" in step.path, ANY_SIZE)
     if name == "reshape":
         yield from _reshapes(step, sizes)
     if name not in _RESHARDS and not name.startswith(_COLLECTIVES):
@@ -129,7 +131,7 @@ def _reshapes(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
     operand, result = step.equation.invars[0], step.equation.outvars[0]
     if [n for n in operand.aval.shape if n > 1] == [n for n in result.aval.shape if n > 1]:
         return
-    if parts := [size for size in sizes if size and result.aval.size % size == 0]:
+    if parts := [size for size in sizes if size > 0 and result.aval.size % size == 0]:
         whole = Landmark("reshape", step.source, "transpose(" in step.path, 0, *_history(step, operand))
         yield from (dataclasses.replace(whole, size=size) for size in parts)
 

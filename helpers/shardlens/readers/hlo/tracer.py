@@ -4,6 +4,7 @@ A collective's own metadata often does not say. Merged collectives keep that of 
 that only moves data carries the metadata of whatever made its operand. So the neighbours are asked too.
 """
 
+import re
 from collections import deque
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from shardlens.readers.hlo.work import is_product
 
 _SUMS = ("all-reduce", "reduce-scatter")
 _RESHARDS = ("reshard", "sharding_constraint")
+_REWRITTEN = re.compile(r"(?:reduce-window|reshape|slice)(?:\.\d+)?")
+"""All that names the steps into which the TPU compiler breaks a long running sum."""
 _MOST_HOPS = 8
 
 
@@ -84,6 +87,8 @@ class Tracer:
             known = made.is_operation and (made.source or made.primitive)
             blame = _Blame("written", made if merged and known else own, exact=not merged)
             primitive = own.primitive
+        elif not own.source and _REWRITTEN.fullmatch(own.path) and not (survey.need and survey.need[1].source):
+            blame, primitive = _Blame("totals", own, exact=False), ""
         else:
             if gathers:
                 blame = _blame_gather(own, inherited is not None or merged, survey, made)
