@@ -38,14 +38,15 @@ grid = jax.make_mesh((2, 2), ("dp", "tp"), devices=jax.devices()[:4])
 # cut into blocks, and `out_specs` how the results are joined into one array. Inside the body, you can call a collective
 # with the name of a mesh axis.
 #
-# Two small functions will do for the whole lesson. `deal` puts one block on each device, and `play` runs a body and
-# prints what each device held before and after.
+# Three small functions will do for the whole lesson. `deal` puts one block on each device. `on_each_device` makes a
+# body into a function of whole arrays, which `jax.jit` compiles. `play` runs it, and prints each device's block before
+# and after.
 
 
 # %%
 def deal(blocks, mesh=line):
     """One array, of which the k-th device of the mesh holds blocks[k]."""
-    return jax.device_put(np.concatenate(blocks, dtype=np.float32), NamedSharding(mesh, P(mesh.axis_names)))
+    return jax.device_put(np.concatenate(blocks), NamedSharding(mesh, P(mesh.axis_names)))
 
 
 def on_each_device(body, mesh=line):
@@ -56,7 +57,7 @@ def on_each_device(body, mesh=line):
 def play(body, blocks, mesh=line):
     result = on_each_device(body, mesh)(deal(blocks, mesh))
     for device, before, shard in zip(mesh.devices.flat, blocks, result.addressable_shards, strict=True):
-        print(f"device {device.id}:  {before!s:16} ->  {np.asarray(shard.data, dtype=int).tolist()}")
+        print(f"device {device.id}:  {before!s:16} ->  {shard.data.tolist()}")
 
 
 one_each = [[10], [20], [30], [40]]
@@ -82,12 +83,14 @@ play(lambda block: block + 1, one_each)
 sl.widgets.collective("collective-permute", hop=1)
 
 # %% [markdown]
-# In JAX it is `lax.ppermute`. The numbers in the pairs are places along the axis.
+# In JAX it is `lax.ppermute`. The numbers in the pairs are places along the axis. Any pairs will do, so long as no
+# device sends twice or receives twice. A device that is nobody's target gets zeros.
 
 # %%
+counting = [[0, 1, 2, 3], [10, 11, 12, 13], [20, 21, 22, 23], [30, 31, 32, 33]]
 to_the_next = [(0, 1), (1, 2), (2, 3), (3, 0)]
 
-play(lambda block: lax.ppermute(block, "x", to_the_next), one_each)
+play(lambda block: lax.ppermute(block, "x", to_the_next), counting)
 
 # %% [markdown]
 # **Its job:** to talk to a neighbour, as when one stage of a pipeline feeds the next. It is also what the other four
@@ -116,8 +119,8 @@ print("without it")
 play(lambda block: lax.all_gather(block, "x"), one_each)
 
 # %% [markdown]
-# **Its job:** to turn a sharded array into a replicated one. A model whose weights are stored sharded gathers each
-# layer's just before it uses them.
+# **Its job:** to turn a sharded array into a replicated one. A model whose weights are stored sharded gathers the
+# weights of each layer just before it uses them.
 #
 # ## Reduce-scatter: add up, and keep one piece each
 #
@@ -197,7 +200,7 @@ play(in_two_steps, gradients)
 # ## All-to-all: everyone has something for everyone
 #
 # In an **all-to-all**, each device cuts its block into one piece for each device, and sends the *k*-th piece to the
-# *k*-th device. Nothing is added and nothing is copied.
+# *k*-th device. Nothing is added up, and no number ends up in two places.
 #
 # **Predict.** Device 0 holds `[0, 1, 2, 3]`, device 1 holds `[10, 11, 12, 13]`, and so on. What does device 1 end with?
 
@@ -209,8 +212,6 @@ sl.widgets.collective("all-to-all")
 # `concat_axis` the dimension along which to join the pieces that arrive.
 
 # %%
-counting = [[0, 1, 2, 3], [10, 11, 12, 13], [20, 21, 22, 23], [30, 31, 32, 33]]
-
 play(lambda block: lax.all_to_all(block, "x", split_axis=0, concat_axis=0, tiled=True), counting)
 
 # %% [markdown]
@@ -227,7 +228,7 @@ def rows_to_columns(block):
     return lax.all_to_all(block, "x", split_axis=1, concat_axis=0, tiled=True)
 
 
-by_rows = jax.device_put(np.array(counting, dtype=np.float32), NamedSharding(line, P("x", None)))
+by_rows = jax.device_put(np.array(counting), NamedSharding(line, P("x", None)))
 by_columns = rows_to_columns(by_rows)
 
 assert np.array_equal(by_rows, by_columns)
@@ -280,22 +281,22 @@ sl.show(all_reduce)
 # ## The bytes that each one sends
 #
 # Links between chips are much slower than a chip's own memory, so the first thing to ask of a collective is how much it
-# sends. You have already counted it in the player. Let *n* be the number of devices in a group, and *B* the bytes of
-# the block that one device hands in.
+# sends. You have already counted it in the player. Let *n* be the number of devices in a group, and *S* the size in
+# bytes of the block that one device hands in.
 #
 # | Collective | One device sends | which is |
 # |---|---|---|
-# | permute | its block, once | *B* |
-# | all-gather | a whole block, at each of *n* − 1 hops | (*n* − 1) × *B* |
-# | reduce-scatter | one *n*-th of a block, at each of *n* − 1 hops | (*n* − 1)/*n* × *B* |
-# | all-reduce | that, and as much again to gather the pieces | 2 × (*n* − 1)/*n* × *B* |
-# | all-to-all | every piece but its own | (*n* − 1)/*n* × *B* |
+# | permute | its block, once | *S* |
+# | all-gather | a whole block, at each of *n* − 1 hops | (*n* − 1) × *S* |
+# | reduce-scatter | one *n*-th of a block, at each of *n* − 1 hops | (*n* − 1)/*n* × *S* |
+# | all-reduce | that, and as much again to gather the pieces | 2 × (*n* − 1)/*n* × *S* |
+# | all-to-all | every piece but its own | (*n* − 1)/*n* × *S* |
 #
-# Wherever this workbook says that a program *sends* so many bytes, it means this count, for one device. (For an
-# all-to-all it leaves out the pieces that a device only passes along for others, which is why the player's links
+# Wherever this workbook says that a program *sends* so many bytes, it means this count, for one device on a ring. (For
+# an all-to-all it leaves out the pieces that a device only passes along for others, which is why the player's links
 # carried more.)
 #
-# **Predict.** Four devices each hand in a block of 1 MiB. Rank the five from cheapest to dearest.
+# **Predict.** Four devices each hand in a block of 1 MiB. Rank the five by the bytes that they send.
 
 # %%
 bodies = {
@@ -305,7 +306,7 @@ bodies = {
     "all-reduce": lambda block: lax.psum(block, "x"),
     "all-to-all": lambda block: lax.all_to_all(block, "x", split_axis=0, concat_axis=0, tiled=True),
 }
-mebibyte_each = deal(np.ones((4, 512, 512)))
+mebibyte_each = deal(np.ones((4, 512, 512), np.float32))
 
 sent = {name: sl.inspect(on_each_device(body), mebibyte_each).sent_bytes / 2**20 for name, body in bodies.items()}
 for name in sorted(sent, key=sent.get):
@@ -357,7 +358,7 @@ play(sum_then_psum, losses)
 # **Predict.** All three give the same total. With 1,000 losses on each device, how many bytes does each way send?
 
 # %%
-many_losses = deal(np.ones((4, 1000)))
+many_losses = deal(np.ones((4, 1000), np.float32))
 
 ways = {way.__name__: on_each_device(way) for way in (gather_then_sum, psum_then_sum, sum_then_psum)}
 reports = {name: sl.inspect(way, many_losses) for name, way in ways.items()}
@@ -475,7 +476,7 @@ def wasteful_share(block):
     return lax.dynamic_slice_in_dim(mean, first_column, 8, axis=1)
 
 
-wasteful = sl.inspect(on_each_device(wasteful_share), deal(np.ones((4, 8, 32))))
+wasteful = sl.inspect(on_each_device(wasteful_share), deal(np.ones((4, 8, 32), np.float32)))
 
 if jax.default_backend() == "cpu":
     assert wasteful.sent_bytes == 3 * 1024

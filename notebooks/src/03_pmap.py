@@ -333,7 +333,7 @@ print(np.round(np.asarray(from_vmap), 3))
 # all-reduces at all?
 #
 # Here is what that program did with the result of each `pmap`, rebuilt on a mesh. `axis_index` is a device's position
-# along an axis.
+# along an axis, and `a.at[i].set(b)` is a copy of `a` with `b` at index `i`.
 
 # %%
 grid = jax.make_mesh((2, 2), ("outer", "inner"), axis_types=(AxisType.Auto,) * 2)

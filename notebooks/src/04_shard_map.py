@@ -331,7 +331,7 @@ def roll_apart(key):
 
 own_dice = roll_apart(key)
 assert len(np.unique(own_dice, axis=0)) == 4
-sl.show(own_dice)
+print(own_dice)
 
 # %% [markdown]
 # Fold in just the axes over which the numbers should differ. Devices that hold copies of the same data need the same
@@ -701,7 +701,7 @@ def sum_of_three(block):
 halo = sl.inspect(sum_of_three, v)
 with_halo, smoothed = halo.run()
 np.testing.assert_array_equal(smoothed, np.convolve(np.asarray(v), [1, 1, 1], mode="same"))
-sl.show(v=v, with_halo=with_halo, result=smoothed)
+sl.show(with_halo=with_halo, result=smoothed)
 
 # %% [markdown]
 # It holds `[2, 3, 4, 5]`, and returns `[9, 12]`. Mind the direction: what I need from the **left** is my left
@@ -773,9 +773,9 @@ assert [c.kind for c in routing.collectives] == ["all-to-all"] * 2 and routing.s
 routing
 
 # %% [markdown]
-# Each `all_to_all` sends 3/4 of a 32-byte outbox, empty seats included. So the capacity is a trade. More seats cost
-# more bytes, and with too few, some tokens get no seat. Our choices happened to fit. Exercise 4.9 deals with those that
-# do not.
+# The compiler lists an outbox as its four rows. Each `all_to_all` sends three of them, 24 bytes, empty seats included.
+# So the capacity is a trade. More seats cost more bytes, and with too few, some tokens get no seat. Our choices
+# happened to fit. Exercise 4.9 deals with those that do not.
 #
 # ## Exercises for part 2
 #

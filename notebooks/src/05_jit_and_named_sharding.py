@@ -20,8 +20,7 @@ sl.setup(devices=4)
 # Each axis of a mesh has a type, which says who decides how arrays are split along it. On an **Auto** axis the compiler
 # decides. You have to ask for that, since `jax.make_mesh` gives the Explicit axes of the next lesson by default.
 #
-# We name the axes for their usual jobs: `dp` (data parallelism) splits the batch, and `tp` (tensor parallelism) splits
-# the features.
+# As before, `dp` splits the batch and `tp` the features.
 
 # %%
 import re
@@ -282,9 +281,10 @@ sl.show(layer_report.collectives[0])
 
 # %%
 line = jax.make_mesh((4,), ("dp",), axis_types=(AxisType.Auto,), devices=jax.devices()[:4])
-few_rows, big_weight = ones((4, 64), P("dp", None), line), ones((64, 64), P("dp", None), line)
+eighths = np.random.default_rng(0).integers(-4, 5, (68, 64)).astype(np.float32) / 8
 
 with jax.set_mesh(line):
+    few_rows, big_weight = jax.device_put((eighths[:4], eighths[4:]), P("dp", None))
     free_report = sl.inspect(jax.jit(layer, out_shardings=P("dp", None)), few_rows, big_weight)
 
 if on_cpu:
@@ -309,14 +309,15 @@ def steered_layer(x, w):
 with jax.set_mesh(line):
     steered_report = sl.inspect(jax.jit(steered_layer, out_shardings=P("dp", None)), few_rows, big_weight)
 
-assert np.array_equal(steered_report.run(), free_report.run())
+np.testing.assert_allclose(steered_report.run(), free_report.run(), atol=1e-5)
 if on_cpu:
     assert 7 * steered_report.sent_bytes < free_report.sent_bytes
 sl.compare(free=free_report, steered=steered_report)
 
 # %% [markdown]
 # An all-to-all turns the batch from rows to columns, and an all-reduce finishes the product: the same result, in the
-# same place, for under a seventh of the bytes. A constraint changes where the work is done, never what is computed.
+# same place, for under a seventh of the bytes. A constraint changes where the work is done, and, rounding aside, not
+# its result.
 #
 # Note that `None` in a constraint is an order too: "do not split this dimension". To leave a dimension to the compiler,
 # write `P.UNCONSTRAINED`.
@@ -477,11 +478,11 @@ weight_specs = {"w1": ..., "w2": ...}
 sl.exercise("05-shard-the-weights").check(weight_specs)
 
 # %% [markdown]
-# ### Exercise 5.6: Leave the weights where they are
+# ### Exercise 5.6: Two layers, a quarter of the bytes
 #
 # On `line`, `x` is 4×64, and `w1` and `w2` are 64×64. All three are `P("dp", None)`. Return `jax.nn.relu(x @ w1) @ w2`,
 # also as `P("dp", None)`. Left alone, the CPU compiler sends 24 KiB. Steer it with constraints, and no `shard_map`, to
-# a budget of 4 KiB.
+# a quarter of that: 6 KiB.
 
 
 # %% tags=["exercise"]

@@ -128,7 +128,7 @@ with jax.set_mesh(mesh):
         print(f"{jax.typeof(x)} -> {jax.typeof(moved.run())!s:22}{kinds}")
 
 # %% [markdown]
-# So you can read the traffic off the types.
+# So you can read a reshard's traffic off its two types.
 #
 # | A mesh axis | Cost | Why |
 # |---|---|---|
@@ -139,8 +139,8 @@ with jax.set_mesh(mesh):
 #
 # ## When JAX asks: `out_sharding`
 #
-# **Predict.** `tiles @ w` contracts a dimension that is split over `tp` in both operands. Each device will hold a
-# partial sum. What should the result's type be?
+# **Predict.** `tiles` is `float32[4@dp,4@tp]` and `w` is `float32[4@tp,4]`, so `tiles @ w` contracts a dimension that
+# is split in both operands. Each device will hold a partial sum. What should the result's type be?
 
 
 # %%
@@ -368,8 +368,9 @@ print("outside:", jax.typeof(swapped))
 # `shard_map` around a part where you know a better route than the compiler, such as a ring or a halo exchange. Keep
 # `pmap` for code that already uses it.
 #
-# No error does not mean no traffic. Sums over a split dimension pass silently, as you saw, and so does a product whose
-# contracted dimension is split in only one operand. Types tell you where to look, and the report tells you the bytes.
+# No error does not mean no traffic. A sum over a split dimension passes silently, as you saw. So does a product whose
+# contracted dimension is split in only one operand, and so does `tiles.reshape(16)`, which takes an all-to-all. Types
+# tell you where to look, and the report tells you the bytes.
 #
 # ## Exercises
 #
@@ -469,7 +470,7 @@ sl.tally("06")
 # - On Explicit axes the sharding is part of the type, and `jax.typeof` shows it anywhere, even inside `jit`.
 # - A result's type follows from its operands' types. Where it does not, JAX raises, and you answer with `out_sharding`
 #   or `jax.reshard`.
-# - An `@axis` that appears is free. One that moves or vanishes is traffic.
+# - In a reshard, an `@axis` that appears is free. One that moves or vanishes is traffic.
 # - `with_sharding_constraint` moves nothing on Explicit axes.
 # - `auto_axes` hands one function to the compiler, and `shard_map` takes one over by hand.
 #

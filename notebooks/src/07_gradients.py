@@ -143,7 +143,7 @@ sl.show(output_cotangent=tens, v_cotangent=unshifted.run())
 # ### A gather comes back as a reduce-scatter
 #
 # After an `all_gather`, each device has a copy of every number, and may use it in its own way. So each has its own
-# cotangent for the whole array, drawn below as one row.
+# cotangent for the whole array: one row of `rows`, below.
 #
 # **Predict.** The first number of `v` was copied to all four devices. What is its cotangent, and which device needs it?
 
@@ -184,9 +184,10 @@ sl.show(output_cotangent=seven, v_cotangent=copied.run())
 # Each gets 7, and **nothing** is sent. The total was invariant, so its cotangent is too, and every device has it
 # already. All that is left to do is to call it varying, and that is `pcast`.
 #
-# So the transpose of `psum` is `pcast`, and therefore **the transpose of `pcast` is `psum`**. That is the rule of the
-# first section again. In lesson 4, JAX inserted a free `pcast` wherever an invariant value met a varying one. Each of
-# those that lies on the path of a gradient becomes an all-reduce.
+# So the transpose of `psum` is `pcast`. Reversing the arrows twice changes nothing, so
+# **the transpose of `pcast` is `psum`**. That is the rule of the first section again. In lesson 4, JAX inserted a free
+# `pcast` wherever an invariant value met a varying one. Each of those that lies on the path of a gradient becomes an
+# all-reduce.
 #
 # ### The whole table
 #
@@ -226,7 +227,9 @@ for name, case in cases.items():
 #
 # 1. List the collectives, and also each place where an invariant value meets a varying one.
 # 2. Keep those that lie between the loss and something that you differentiate with respect to.
-# 3. Reverse the list, and transpose each.
+# 3. Reverse the list, and transpose each. That is the backward pass.
+#
+# The forward collectives run as well, except any whose result is neither returned nor needed by the backward pass.
 #
 # Here is an FSDP layer, case 2 of lesson 4. The batch and the weights are both split by rows.
 #
@@ -263,6 +266,7 @@ sl.show(fsdp)
 
 # %%
 invariant = fsdp_step("invarying")
+np.testing.assert_allclose(invariant.run()[1], fsdp.run()[1])
 if jax.default_backend() == "cpu":
     assert invariant.sent_bytes - fsdp.sent_bytes == 768
 sl.compare(varying=fsdp, invarying=invariant)
@@ -307,12 +311,15 @@ of_all
 # | FSDP | all-gather of the weights | reduce-scatter of the weights' gradient |
 # | tensor parallel | all-reduce of the output | all-reduce of the input's gradient |
 #
+# (To save memory, FSDP programs often throw the gathered weights away, and gather them again in the backward pass.)
+#
 # ## A common mistake: `pmean` of `grad`, carried over from `pmap`
 #
 # Go back to the one weight, whose gradient is 10. A device's **local loss** is the loss on its own example, so the four
 # local gradients are 4, 8, 12 and 16. Under `pmap` you average them, as in lesson 3.
 #
-# **Predict.** We run that very same body under `shard_map`. What does it return?
+# **Predict.** The two helpers below run a body on those numbers, and return every device's answer. What does the very
+# same body give under `shard_map`?
 
 
 # %%
@@ -402,6 +409,7 @@ sl.show(pmap=apart, shard_map=together)
 # are both recipes in all three settings. The right answer is 10 on every device.
 
 # %%
+assert under_pmap(grad_of_mean).tolist() == [4, 8, 12, 16]
 for recipe in (mean_of_grads, grad_of_mean):
     print(recipe.__name__)
     print("  pmap                      ", under_pmap(recipe))
@@ -547,8 +555,8 @@ chatty
 # Its gradient sends 384 bytes. (The TPU compiler finds the saving by itself in a loop this simple. The CPU's does not,
 # and your version will not depend on either.)
 #
-# Write `quiet_loss`, which computes the same loss, and whose gradient sends at most 96.
-# The check runs `jax.grad(quiet_loss)` on weights of shape `(4, 4)` and a state of shape `(32, 4)`. Keep the `scan`.
+# Write `quiet_loss`, which computes the same loss, and whose gradient sends at most 96 bytes. The check runs
+# `jax.grad(quiet_loss)` on weights of shape `(4, 4)` and a state of shape `(32, 4)`. Keep the `scan`.
 
 
 # %% tags=["exercise"]

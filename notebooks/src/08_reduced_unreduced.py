@@ -183,7 +183,7 @@ sl.show(r=r, gradient=open_gradient)
 
 # %% [markdown]
 # Each device keeps the gradient of its own rows, `[4, 6]` and `[40, 60]`, and nothing is sent. Here is the whole rule,
-# asked of JAX: the type of an array, and the type of its gradient.
+# asked of JAX: the type of an array, and the type of its gradient (in lesson 7's word, its cotangent).
 
 
 # %%
@@ -198,8 +198,8 @@ with jax.set_mesh(pair):
 
 # %% [markdown]
 # Sharded and replicated keep their types. **Reduced and unreduced swap**: each is the other's *dual*. This is lesson
-# 7's "copying transposes to summing" once more. If many devices use copies of one value, each has a term of its
-# gradient. If many devices hold terms of one sum, each needs a copy of the sum's gradient.
+# 7's rule once more, that a copy becomes a sum and a sum becomes a copy. If many devices use copies of one value, each
+# has a term of its gradient. If many devices hold terms of one sum, each needs a copy of the sum's gradient.
 #
 # The backward pass of `reshard` from type A to type B is a `reshard` from B's gradient type to A's. So:
 #
@@ -285,7 +285,7 @@ sl.assert_traffic(scatter_report, {"reduce-scatter@i": 1})
 scatter_report
 
 # %% [markdown]
-# Try any pair below, and watch what happens to the values on each device.
+# Try any pair below, this time on four devices, and watch what happens to the values on each device.
 #
 # On a mesh of several axes, read the table once for each axis. Avoid one combination: do not finish a sum over one
 # axis and open a sum over another in the same `reshard`. JAX 0.12 refuses that, and 0.10 crashes the kernel.
@@ -371,7 +371,7 @@ print(f"unsharded    {reference_y[0, 0, 0]:.3f}")
 # which axes? How many bytes of gradient does one device hold?
 
 
-# %% tags=["nbval-ignore-output"]
+# %%
 def weight_step(x, weights, dy):
     y, backward = jax.vjp(marked_mlp, x, *weights)
     return y, backward(dy)[1:]
@@ -390,7 +390,6 @@ weight_report
 # Exactly one all-reduce, of 3,072 bytes, over `dp`, in the backward pass. It is the transpose of the three lines that
 # marked the weights. Each device has a 16×16 shard of each gradient, 1,024 bytes, and the compiler merged the three
 # sums into one collective. In a group of two, a device sends as many bytes as it holds, so that is the traffic too.
-# (Before JAX 0.12 the report's source line is that of the product that made the terms, not of the mark.)
 
 # %%
 sl.show(weight_report.collectives[0])
@@ -435,7 +434,7 @@ with jax.set_mesh(mesh):
 if on_cpu:
     sl.assert_traffic(marked_report, {"all-reduce@dp": 1, "all-reduce@tp": 1})
     assert {each.axes: each.operand_bytes for each in marked_report.collectives} == {("dp",): 3072, ("tp",): 1024}
-marked_report.timeline()
+marked_report.by_line()
 
 # %% [markdown]
 # One all-reduce over `tp`, of a device's 4×4×16 share of that gradient: 1,024 bytes. It is the transpose of the line
@@ -605,9 +604,10 @@ sl.assert_traffic(once_report, {"all-reduce@i": 1}, max_bytes=3 * 1024)
 once_report.timeline()
 
 # %% [markdown]
-# One all-reduce, outside both loops: 3 KiB in place of 24, for the same gradient with the same sharding. `loss` did not
-# change at all, since the mark travels with the weights. (Return each microbatch's loss as well, and an all-reduce of
-# that one number appears in the loop.)
+# One all-reduce, outside both loops: 3 KiB in place of 24, for the same gradient with the same sharding. It is no
+# longer even part of the backward pass, but a line that we wrote after it. `loss` did not change at all, since the mark
+# travels with the weights. (Return each microbatch's loss as well, and an all-reduce of that one number appears in the
+# loop.)
 #
 # **Predict.** The TPU compiler found the MLP's saving by itself. Will it find this one?
 
@@ -774,7 +774,7 @@ sl.exercise("08-three-branches").check(block)
 # four gradients of `model_loss`, with the types of `params`.
 #
 # Each weight's gradient may be summed over `dp` only once, which is 512 bytes for both. The model's own sum over `tp`
-# adds 128 bytes for each microbatch, so your budget is 1 KiB.
+# adds 128 bytes for each microbatch, so your budget is 1 KiB, in all-reduces only.
 
 
 # %% tags=["exercise"]

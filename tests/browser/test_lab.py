@@ -104,7 +104,8 @@ def click(widget, name):
 
 
 def slide(widget, label, key):
-    return lambda: widget.locator(".widget-slider", has_text=label).get_by_role("slider").press(key)
+    handle = widget.locator(".widget-slider", has_text=label).locator(".noUi-handle, .ui-slider-handle")  # 8, or 7
+    return lambda: handle.press(key)
 
 
 def test_a_stored_notebook_shows_a_picture_of_each_widget_before_it_is_run(stored):

@@ -98,3 +98,9 @@ def test_a_matmul_is_legible_at_every_size():
         explorer.controls["sizes"].value = sizes
         assert explorer.picture.faults() == []
         assert f"y: float32[{sizes[0]},{sizes[2]}]" in labels(explorer)
+
+
+@pytest.mark.parametrize("target", [None, pytest.param("v5e:2x2", marks=pytest.mark.tpu)])
+def test_a_clumsy_matmul_is_drawn_and_not_logged(target, capfd):
+    assert len(kinds(sl.widgets.matmul(P(("tp", "dp")), P("tp"), P(None, "dp"), target=target))) > 0
+    assert "rematerialization" not in capfd.readouterr().err

@@ -41,7 +41,8 @@ def to_shardy(text: str | bytes | os.PathLike) -> str:
     before = source[source.rfind("\n", 0, first) + 1 : first]
     parts, done = [source[:first], _mesh(name, common.mesh), " " if before.strip() else f"\n{before}"], first
     for annotation in found:
-        dims = [common.axes[cut] for cut in cuts[annotation.tiling]] if annotation.tiling else [()] * annotation.rank
+        tiling, whole = annotation.tiling, tuple[str, ...]()
+        dims = [common.axes[cut] for cut in cuts[tiling]] if tiling else [whole] * annotation.rank
         parts += [source[done : annotation.span[0]], _rewritten(annotation, name, dims)]
         done = annotation.span[1]
     return "".join([*parts, source[done:]]).strip("\n") + "\n"

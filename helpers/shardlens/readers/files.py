@@ -43,7 +43,8 @@ def check_size(size: int, what: str) -> None:
 
 def read_stream(stream: BinaryIO | gzip.GzipFile, what: str) -> bytes:
     """Stops at the limit, where the size is not known beforehand."""
-    chunks, size = [], 0
+    chunks: list[bytes] = []
+    size = 0
     while chunk := stream.read(1 << 24):
         size += len(chunk)
         check_size(size, what)

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardlens.model.errors import ShardlensError
 from shardlens.model.mesh import Mesh
+from shardlens.model.source import Source
 from shardlens.model.units import plural
 from shardlens.runtime import compat, devices, tpu
 from shardlens.runtime.build import Build, capacity_of, local_compiler, memory_of, middle_stages
@@ -32,9 +33,15 @@ def compile_module(text: str, meshes: tuple[Mesh, ...], count: int | None, targe
     else:
         devices.require(count)
         build = _compile_here(module, jax.devices()[:count], replicas, meshes, args)
+    build.relocate = build.relocate or _name_the_text
     build.stages = {"stablehlo": lambda: text} | build.stages
     build.why_no_stage = build.why_no_stage or "a module from another front end has no jaxpr"
     return build
+
+
+def _name_the_text(source: Source) -> Source:
+    """An operation with no location of its own gets its line in the text, which MLIR's parser calls "-"."""
+    return Source("<module>", source.line) if source.file == "-" else source
 
 
 def _compile_here(module: compat.Module, on: list[Any], replicas: int, meshes: tuple[Mesh, ...], args: tuple) -> Build:

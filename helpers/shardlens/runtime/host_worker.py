@@ -108,6 +108,7 @@ def _work(job: Job, channel: _Channel) -> None:
             initialization_timeout=2 * START_SECONDS,
         )
         jax.devices()  # Every host must take part in this, whatever the function does.
+        sys.stdin, sys.stdout, sys.stderr = io.StringIO(), channel, channel
         channel.send("started", None)
         fn, args = pickle.loads(job.call)
         result = fn(*args)
@@ -126,7 +127,6 @@ def main() -> None:
     faulthandler.enable(2, all_threads=False)
     job = Job(**pickle.load(sys.stdin.buffer))
     sys.path[:] = job.path
-    sys.stdin, sys.stdout, sys.stderr = io.StringIO(), channel, channel
     guard = threading.Thread(target=_serve_parent, args=(channel,))
     guard.start()
     _work(job, channel)

@@ -54,7 +54,7 @@ def set_visible(widget: ipywidgets.Widget, visible: bool) -> None:
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     """`value`, in the spelling of `choices`."""
-    spelt = value.strip().lower().replace("_", "-") if isinstance(value, str) else None
+    spelt = value.strip().lower().replace("_", "-") if isinstance(value, str) else ""
     if spelt not in choices:
         raise ShardlensError(f"{name} cannot be {value!r:.60}. Choose from {', '.join(map(repr, choices))}.")
     return spelt

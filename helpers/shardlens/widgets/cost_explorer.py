@@ -11,7 +11,7 @@ from shardlens.views.crossover import STRATEGY_NAMES, crossover_text, draw_cross
 from shardlens.widgets.controls import buttons, offer, one_of, slider, whole_number
 from shardlens.widgets.explorer import Explorer, Scene, refusal
 
-_SHAPES = {
+_SHAPES: dict[int, list[tuple[int, ...]]] = {
     2: [(2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)],
     3: [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4), (4, 4, 4), (4, 4, 8), (4, 8, 8), (8, 8, 8), (8, 8, 16)],
 }
@@ -52,7 +52,7 @@ def cost(target: str = "v5e:4x4", *, strategy: str = "data", batch: int = 4096, 
     batch, width = whole_number("batch", batch, 1, 2**26), whole_number("width", width, 1, 2**17)
 
     def shapes_of(chip: str) -> dict[str, tuple[int, ...]]:
-        shapes = {*_SHAPES[CHIPS[chip].dimensions], *([first.shape] if chip == first.chip.name else [])}
+        shapes = set(_SHAPES[CHIPS[chip].dimensions]) | ({first.shape} if chip == first.chip.name else set())
         return {"×".join(map(str, shape)): shape for shape in sorted(shapes, key=lambda s: (math.prod(s), s))}
 
     controls = {

@@ -8,6 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from shardlens.api.inspection import inspect
 from shardlens.model.errors import ShardlensError
+from shardlens.runtime import compat
 from shardlens.runtime.shards import layout_of
 from shardlens.views.exchange import draw_matmul, traffic_text
 from shardlens.widgets.compilers import compiler_control, mesh_of_four, require_compiler
@@ -46,7 +47,8 @@ def _scene(mesh: jax.sharding.Mesh, x: Spec, w: Spec, out: Spec, sizes: tuple[in
     def multiply(x: jax.Array, w: jax.Array) -> jax.Array:
         return x @ w
 
-    with jax.set_mesh(mesh):
+    # XLA logs a warning for the clumsiest choices, whose collectives are in the picture anyway.
+    with jax.set_mesh(mesh), compat._only_errors_logged():
         compiled = jax.jit(multiply, out_shardings=to_jax(out) if out else None).lower(*operands).compile()
         arrays["y"] = jax.ShapeDtypeStruct((rows, columns), "float32", sharding=compiled.output_shardings)
         if target:  # Pinned, so that the result that is drawn is the one that was compiled.

@@ -163,8 +163,8 @@ BYTES = Prediction(
     "Count the bytes",
     worked=worked_bytes,
     hints=(
-        "Start with the size *B* of a block in KiB, at 4 bytes a number and 1,024 bytes a KiB.",
-        "*B* is 8 KiB. In the table, *n* is the number of devices in one group.",
+        "Start with the size *S* of a block in KiB, at 4 bytes a number and 1,024 bytes a KiB.",
+        "*S* is 8 KiB. In the table, *n* is the number of devices in one group.",
     ),
     wrong=(
         Wrong({"all-gather": 24, "all-reduce": 12, "reduce-scatter": 6}, "A group over one axis has 2 devices, not 4."),

@@ -218,7 +218,7 @@ def steer_the_first_only(x, w1, w2):
 
 STEER = Program(
     "05-steer-two-layers",
-    "Leave the weights where they are",
+    "Two layers, a quarter of the bytes",
     worked=worked_steer,
     hints=(
         "A weight stays put if the columns of the array on its left are split like its own rows.",
@@ -233,7 +233,7 @@ STEER = Program(
     inputs=(Input((4, 64), P("dp", None)), Input((64, 64), P("dp", None)), Input((64, 64), P("dp", None))),
     reference=lambda x, w1, w2: np.maximum(x @ w1, 0) @ w2,
     output=P("dp", None),
-    budget=4096,
+    budget=6 * 1024,
     bans=("shard_map",),
 )
 

@@ -325,6 +325,7 @@ STEP = Program(
     reference=unsharded_mean_gradient,
     output={"up": P(None, "tp"), "down": P("tp", None)},
     budget=1024,
+    kinds=("all-reduce",),
     uses=("scan",),
 )
 

@@ -16,7 +16,7 @@ from shardlens.readers.mlir.walk import Walk
 
 _MOST_REMARKS = 5
 _NOT_PARTITIONED = (
-    "This module is not partitioned yet: the compiler will add the collectives that its shardings call for. "
+    "This module is not partitioned yet: the compiler will add any further collectives that its shardings need. "
     "To see those too, compile it with sl.inspect or shardlens --compile."
 )
 _KERNELS = ("tpu_custom_call", "mosaic_gpu", "mosaic_gpu_v2")

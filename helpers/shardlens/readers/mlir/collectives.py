@@ -127,7 +127,7 @@ def _written_groups(module: Module, kind: str, text: str) -> tuple[Groups | None
     axes: list[AxisRef] = [(unquote(n), int(m), int(k)) if m else unquote(n) for n, m, k in _AXIS_REF.findall(value)]
     if listed is None or not listed.startswith("[") or len(items(listed)) != len(axes):
         raise ShardlensError("the axes of its groups cannot be read")
-    return mesh and groups_over(mesh, axes), mesh, _names(mesh, axes)
+    return groups_over(mesh, axes) if mesh else None, mesh, _names(mesh, axes)
 
 
 def _names(mesh: Mesh | None, axes: list[AxisRef]) -> tuple[str, ...]:

@@ -101,5 +101,5 @@ def shardings(text: str, meshes: Mapping[str, Mesh]) -> list[Sharding | None]:
             if len(parts) < 2 or not parts[1].startswith("["):
                 raise ShardlensError('a sharding is written <@mesh, [{"x"}, {}]>')
             mesh = named_mesh(parts[0], meshes)
-            found.append(mesh and Sharding(mesh, tuple(axis_refs(dim) for dim in items(parts[1]))))
+            found.append(Sharding(mesh, tuple(map(axis_refs, items(parts[1])))) if mesh else None)
     return found

@@ -213,7 +213,7 @@ class Walk:
         self._note_bounds(op, kind, context)
         mesh = transfer.mesh or context.mesh or next((m for m in self.module.meshes.values() if m.axes), None)
         operands = tuple(
-            Operand(str(t or "unknown"), t and t.bytes, context.source, context.backward) for t in transfer.operands
+            Operand(str(t or "unknown"), t.bytes if t else None, context.source, context.backward) for t in transfer.operands
         )
         from_jax = context.primitive.startswith(_PRIMITIVES) and not op.name.startswith("sdy.")
         self.collectives.append(
@@ -221,7 +221,7 @@ class Walk:
                 kind,
                 transfer.groups,
                 total(operand.bytes for operand in operands),
-                total(t and t.bytes for t in transfer.results),
+                total(t.bytes if t else None for t in transfer.results),
                 count=context.count,
                 axes=self._axes_of(kind, transfer, mesh),
                 source=context.source,

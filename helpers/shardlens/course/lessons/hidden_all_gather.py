@@ -1,0 +1,266 @@
+"""Exercises of lesson 10, the hidden all-gather."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardlens as sl
+from shardlens.course import Custom, Input, Mistake, Prediction, Program, Wrong, make_mesh
+
+LESSON = "10"
+MESH = {"x": 4}
+WHOLE = 4096 * 256 * 4
+
+
+def large_array(mesh):
+    return jax.ShapeDtypeStruct((4096, 256), jnp.float32, sharding=NamedSharding(mesh, P("x")))
+
+
+def who_gathers():
+    suspects = {
+        "A": lambda a, k: jax.lax.dynamic_slice_in_dim(a, k, 8, axis=1),
+        "B": lambda a, k: jax.lax.dynamic_slice_in_dim(a, k, 8, axis=0),
+        "C": lambda a, k: jax.nn.softmax(a, axis=0),
+        "D": lambda a, k: a.T.ravel(),
+    }
+    reports = {name: sl.inspect(suspect, large_array(make_mesh(MESH)), 0) for name, suspect in suspects.items()}
+    return {name for name, report in reports.items() if any(c.result_bytes == WHOLE for c in report.collectives)}
+
+
+def worked_suspects():
+    """A slices the dimension that is whole, so each device slices its own rows. B is the lesson's case. C works along
+    the sharded dimension, but it is made of a maximum and a sum, for which the compiler has rules: two all-reduces of
+    one row. In D the flat array takes 1,024 numbers from each device in turn, over and over. No spec describes that, so
+    the compiler gathers.
+    """
+    guilty = {"B", "D"}
+    return guilty
+
+
+SUSPECTS = Prediction(
+    "10-four-suspects",
+    "Four suspects",
+    worked=worked_suspects,
+    hints=(
+        "For each, ask whether it works along the sharded dimension, and then whether a reduction is all that it needs.",
+        "For D, work out which device holds each stretch of the flat result. Is there a spec for that?",
+    ),
+    wrong=(
+        Wrong({"B"}, "One more. Which of the others makes a result that no spec can describe?"),
+        Wrong({"B", "C", "D"}, "A softmax needs only a maximum and a sum from the other devices."),
+        Wrong({"A", "B"}, "A traced offset does no harm along a dimension that is whole on every device."),
+    ),
+    mesh=MESH,
+    truth=who_gathers,
+    nudge="Two of them gather. What does each need from the other devices?",
+)
+
+
+def worked_write():
+    """Every device already has the row and the position, so each can tell whether the row is its own. Comparing a range
+    with the position says that in a form that works number by number, and the compiler shards such operations for free.
+    This rewrites the whole shard; for a large cache, a `shard_map` that updates one local row does less work.
+    """
+
+    def write_row(cache, row, position):
+        is_target = jnp.arange(len(cache))[:, None] == position
+        return jnp.where(is_target, row, cache)
+
+    return write_row
+
+
+def with_row(cache, row, position):
+    return np.where(np.arange(len(cache))[:, None] == position, row, cache)
+
+
+def write_on_every_device(cache, row, position):
+    @jax.shard_map(in_specs=(P("x"), P(), P()), out_specs=P("x"))
+    def write(shard, row, position):
+        return shard.at[position % len(shard)].set(row)
+
+    return write(cache, row, position)
+
+
+WRITE = Program(
+    "10-write-a-row",
+    "Write a row, send nothing",
+    worked=worked_write,
+    hints=(
+        "Does any device need a number that it does not have?",
+        "Operations that work number by number never communicate. Can you say 'this row is the one' with a mask?",
+    ),
+    wrong=(
+        Wrong(lambda cache, row, at: jax.lax.dynamic_update_index_in_dim(cache, row, at, 0), "over the budget"),
+        Wrong(write_on_every_device, "wrong values"),
+    ),
+    mesh=MESH,
+    inputs=(
+        Input((32, 8), P("x")),
+        Input((8,), P()),
+        Input((), P(), dtype="int32", draw=lambda rng, shape: rng.integers(0, 32, shape)),
+    ),
+    reference=with_row,
+    output=P("x"),
+    budget=0,
+    draws=12,
+)
+
+
+def worked_best():
+    """The three best of all are among the three best of each device. So each device picks three candidates, and only
+    those are gathered: 12 scores for each example in place of 256.
+    """
+
+    def best_three(scores):
+        @jax.shard_map(in_specs=P(None, "x"), out_specs=P())
+        def pick(shard):
+            mine = jax.lax.top_k(shard, 3)[0]
+            candidates = jax.lax.all_gather(mine, "x", axis=1, tiled=True, to="invarying")
+            return jax.lax.top_k(candidates, 3)[0]
+
+        return pick(scores)
+
+    return best_three
+
+
+def best_of_each_device(scores):
+    @jax.shard_map(in_specs=P(None, "x"), out_specs=P())
+    def pick(shard):
+        return jax.lax.pmax(jax.lax.top_k(shard, 3)[0], "x")
+
+    return pick(scores)
+
+
+def clustered_scores(rng, shape):
+    """The first example has its three best side by side, on one device."""
+    scores = rng.standard_normal(shape)
+    start = 4 * rng.integers(shape[1] // 4)
+    scores[0, start : start + 3] += 10
+    return scores
+
+
+BEST = Program(
+    "10-three-best",
+    "The three best scores",
+    worked=worked_best,
+    hints=(
+        "Can a score that is not among the three best of its own device be among the three best of all?",
+        "In `shard_map`: take the local best three, gather those, and take the best three again.",
+    ),
+    wrong=(
+        Wrong(lambda scores: jax.lax.top_k(scores, 3)[0], "over the budget"),
+        Wrong(best_of_each_device, "wrong values"),
+    ),
+    mesh=MESH,
+    inputs=(Input((2, 256), P(None, "x"), draw=clustered_scores),),
+    reference=lambda scores: -np.sort(-scores, axis=1)[:, :3],
+    output=P(),
+    budget=144,
+)
+
+
+def worked_total():
+    """Each device takes the running total of its own rows. What it lacks is the sum of all the rows before them, and
+    that is the sum of the earlier devices' last rows. So gather one row from each device, and add those that come first.
+    """
+
+    def total_so_far(values):
+        @jax.shard_map(in_specs=P("x"), out_specs=P("x"))
+        def carry_over(shard):
+            local = jnp.cumsum(shard, axis=0)
+            totals = jax.lax.all_gather(local[-1], "x")
+            is_before_me = jnp.arange(len(totals)) < jax.lax.axis_index("x")
+            return local + totals.sum(axis=0, where=is_before_me[:, None])
+
+        return carry_over(values)
+
+    return total_so_far
+
+
+TOTAL = Program(
+    "10-running-total",
+    "A running total on any compiler",
+    worked=worked_total,
+    hints=(
+        "Take the running total of each shard alone. By how much is each device then out?",
+        "Gather each device's total, and use `axis_index` to add up those of the devices before it.",
+    ),
+    wrong=(
+        Wrong(lambda values: jax.shard_map(lambda s: s.cumsum(0), in_specs=P("x"), out_specs=P("x"))(values), "wrong"),
+        Wrong(lambda values: jax.lax.with_sharding_constraint(values.cumsum(0), P("x")), "over the budget"),
+    ),
+    mesh=MESH,
+    inputs=(Input((64, 8), P("x")),),
+    reference=lambda values: values.cumsum(axis=0),
+    output=P("x"),
+    budget=192,
+)
+
+
+def worked_guard():
+    """A row is 256 × 4 = 1,024 B, and an all-reduce over four devices sends 2 × ¾ of that: 1,536 B. Twice that is the
+    limit. A limit on bytes leaves the team free to choose other collectives, where a list of counts would not.
+    """
+
+    def guard(report):
+        sl.assert_traffic(report, max_bytes=2 * 1536)
+
+    return guard
+
+
+def versions_of_mean_row():
+    """Each is named for what it does, and takes one shard."""
+
+    def in_turn(shard, pieces):
+        sums = shard.reshape(pieces, -1, 256).sum(axis=1)
+        return jax.lax.psum(sums, "x").sum(axis=0)
+
+    return {
+        "all-reduces one row": lambda shard: in_turn(shard, 1),
+        "gathers each device's row of sums": lambda s: jax.lax.all_gather(s.sum(0), "x", to="invarying").sum(0),
+        "all-reduces four rows": lambda shard: in_turn(shard, 4),
+        "gathers the whole array": lambda shard: jax.lax.all_gather(shard, "x", to="invarying").sum((0, 1)),
+    }
+
+
+def judge_guard(guard):
+    if not callable(guard):
+        raise Mistake("The answer should be a function that takes a report. Pass it without calling it.")
+    mesh = make_mesh(MESH)
+    reports = {}
+    for name, total in versions_of_mean_row().items():
+        mean_row = jax.shard_map(lambda s, total=total: total(s) / 4096, mesh=mesh, in_specs=P("x"), out_specs=P())
+        reports[name] = sl.inspect(mean_row, large_array(mesh))
+    limit = 2 * reports["all-reduces one row"].sent_bytes
+    for name, report in reports.items():
+        version = f"the version that {name}, and sends {report.sent_bytes:,} B"
+        try:
+            guard(report)
+        except AssertionError:
+            if report.sent_bytes <= limit:
+                raise Mistake(f"Your test fails {version}. That is within the limit.", lambda r=report: r) from None
+        else:
+            if report.sent_bytes > limit:
+                raise Mistake(f"Your test passes {version}. That is over the limit.", lambda r=report: r)
+    return "Your test passes the versions within the limit, and stops those over it."
+
+
+GUARD = Custom(
+    "10-write-the-test",
+    "Write the test",
+    worked=worked_guard,
+    hints=(
+        "How many bytes is one row, and what share of that does an all-reduce over four devices send?",
+        "`sl.assert_traffic` takes `max_bytes=` with no list of collectives.",
+    ),
+    wrong=(
+        Wrong(lambda report: sl.assert_traffic(report, {"all-reduce@x": 1}), "Your test fails"),
+        Wrong(lambda report: sl.assert_traffic(report), "Your test passes"),
+    ),
+    mesh=MESH,
+    judge=judge_guard,
+)
+
+EXERCISES = (SUSPECTS, WRITE, BEST, TOTAL, GUARD)
