@@ -95,8 +95,8 @@ pmap_report
 #
 # ## 2. `shard_map`: your code sees one shard
 #
-# `shard_map` is the successor of `pmap`. Your function still sees one device's part and calls `psum` itself. But outside
-# it, arrays keep their true shapes: `in_specs` says how the inputs are cut, and `out_specs` how the results fit
+# `shard_map` is the successor of `pmap`. Your function still sees one device's part and calls `psum` itself. But
+# outside it, arrays keep their true shapes: `in_specs` says how the inputs are cut, and `out_specs` how the results fit
 # together. Here `P()` says that all devices hold the same result.
 
 
@@ -142,8 +142,8 @@ jit_report = sl.inspect(with_jit, x_split, w_split)
 jit_report
 
 # %% [markdown]
-# It holds the same all-reduce. The compiler saw that it was needed and put it in. That is convenient, and it is also how
-# a program comes to send gigabytes from a line that looks harmless.
+# It holds the same all-reduce. The compiler saw that it was needed and put it in. That is convenient, and it is also
+# how a program comes to send gigabytes from a line that looks harmless.
 #
 # ## 4. Explicit sharding: the type says where the numbers are
 #
@@ -232,8 +232,8 @@ sl.tally("00")
 # %% [markdown]
 # ## The map
 #
-# The **core course** teaches you to predict the collectives of a sharded program, and to write it in each style. Take it
-# in order.
+# The **core course** teaches you to predict the collectives of a sharded program, and to write it in each style. Take
+# it in order.
 #
 # | Lesson | The question that it answers |
 # |---|---|

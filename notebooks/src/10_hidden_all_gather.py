@@ -59,8 +59,8 @@ sl.show(table=toy, window=read_window(toy, 10, size=4))
 # next.
 #
 # The real table has the shape `(1024, 512, 256)`, which is 512 MiB of `float32`, and the real window is 2 MiB. We need
-# not allocate either. A `ShapeDtypeStruct` is an array's shape, dtype and sharding with no numbers, and that is all that
-# a compiler looks at.
+# not allocate either. A `ShapeDtypeStruct` is an array's shape, dtype and sharding with no numbers, and that is all
+# that a compiler looks at.
 
 
 # %%
@@ -159,13 +159,13 @@ sl.compare(plain=sl.inspect(read_window, table, offset, size=SIZE), pinned=pinne
 #
 # ## The cure
 #
-# Write the algorithm yourself, in `shard_map`. Every number of the window lives on exactly one device. So let each device
-# make a window that has its own numbers in the right places and **zeros everywhere else**. Those windows add up to the
-# answer, and adding up is a `psum` of 2 MiB.
+# Write the algorithm yourself, in `shard_map`. Every number of the window lives on exactly one device. So let each
+# device make a window that has its own numbers in the right places and **zeros everywhere else**. Those windows add up
+# to the answer, and adding up is a `psum` of 2 MiB.
 #
-# A device can make its part with no branches: put `size` zeros on both sides of its shard, and slice that. A window that
-# misses the shard falls wholly on the zeros, because `dynamic_slice` moves a start that is too large back inside the
-# array.
+# A device can make its part with no branches: put `size` zeros on both sides of its shard, and slice that. A window
+# that misses the shard falls wholly on the zeros, because `dynamic_slice` moves a start that is too large back inside
+# the array.
 
 
 # %%
@@ -447,9 +447,9 @@ sl.exercise("10-three-best").check(best_three)
 # %% [markdown]
 # ### Exercise 10.4: A running total on any compiler
 #
-# Cure the suspect with the alibi, so that it no longer depends on the compiler. `values` has the shape `(64, 8)` and the
-# spec `P("x")`. Return `jnp.cumsum(values, axis=0)`, with the same spec, and send at most 192 B, where the CPU compiler
-# sends 1,536 B.
+# Cure the suspect with the alibi, so that it no longer depends on the compiler. `values` has the shape `(64, 8)` and
+# the spec `P("x")`. Return `jnp.cumsum(values, axis=0)`, with the same spec, and send at most 192 B, where the CPU
+# compiler sends 1,536 B.
 
 
 # %% tags=["exercise"]
@@ -462,9 +462,9 @@ sl.exercise("10-running-total").check(total_so_far)
 # %% [markdown]
 # ### Exercise 10.5: Write the test
 #
-# A team's function `mean_row(a)` takes an `a` of shape `(4096, 256)` with the spec `P("x")`, and returns the mean of its
-# rows, replicated. Write the body of their test. It gets the report of whatever version they have, and must raise an
-# `AssertionError` if a device sends more than **twice** what one all-reduce of a row would. It must not mind which
+# A team's function `mean_row(a)` takes an `a` of shape `(4096, 256)` with the spec `P("x")`, and returns the mean of
+# its rows, replicated. Write the body of their test. It gets the report of whatever version they have, and must raise
+# an `AssertionError` if a device sends more than **twice** what one all-reduce of a row would. It must not mind which
 # collectives are used. The check tries it on good versions and on bad ones.
 
 

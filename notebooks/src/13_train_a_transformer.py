@@ -126,8 +126,8 @@ with jax.set_mesh(mesh_of(PLANS["both"])):
 sl.show(placed)
 
 # %% [markdown]
-# That is how the weights are *stored*. To be *used*, a weight must be whole along `dp`. We mark that copy as reduced, as
-# in [lesson 8](08_reduced_unreduced.ipynb), so that the line that makes it is also where its gradient is summed.
+# That is how the weights are *stored*. To be *used*, a weight must be whole along `dp`. We mark that copy as reduced,
+# as in [lesson 8](08_reduced_unreduced.ipynb), so that the line that makes it is also where its gradient is summed.
 
 # %%
 IN_USE = specs_of(fsdp=False, reduced={"dp"})
@@ -181,8 +181,8 @@ def loss(weights, tokens, recompute=True):
 # ## The step
 #
 # The gradient is added up over the microbatches. Whatever is made ready *before* that loop has an unreduced gradient,
-# which is summed over `dp` once, at the end. Under FSDP the layers' weights are left as stored, for `layer` to gather one
-# layer at a time. That one `if` is the whole difference between the two kinds of data parallelism.
+# which is summed over `dp` once, at the end. Under FSDP the layers' weights are left as stored, for `layer` to gather
+# one layer at a time. That one `if` is the whole difference between the two kinds of data parallelism.
 
 
 # %%
@@ -284,8 +284,8 @@ for name, plan in PLANS.items():
     assert counted == stored_bytes(plan, SMALL) or not on_cpu  # A TPU pads small arrays.
 
 # %% [markdown]
-# FSDP, by a little, because it splits the two ends as well. Plain data parallelism saves nothing: every device stores it
-# all. During a step there are also **temporaries**, such as gradients and activations. They depend on the compiler's
+# FSDP, by a little, because it splits the two ends as well. Plain data parallelism saves nothing: every device stores
+# it all. During a step there are also **temporaries**, such as gradients and activations. They depend on the compiler's
 # schedule, so do not predict them: read `report.memory`.
 #
 # ## Predict the traffic
@@ -343,8 +343,8 @@ reports["data"].timeline()
 reports["FSDP"].timeline()
 
 # %% [markdown]
-# Data parallelism sends only each microbatch's loss inside the loop, and the whole gradient once, at the end. FSDP works
-# inside both loops. That is the price of its memory, and it is paid again for every microbatch.
+# Data parallelism sends only each microbatch's loss inside the loop, and the whole gradient once, at the end. FSDP
+# works inside both loops. That is the price of its memory, and it is paid again for every microbatch.
 #
 # ## A common mistake: FSDP that keeps every layer
 #
@@ -501,8 +501,8 @@ sl.exercise("13-split-vocabulary").check(cross_entropy)
 # w = w - 0.25 * momentum
 # ```
 #
-# and return `(w, momentum)`, each with the type that it had. Send no more than the gradient's all-reduce would have sent
-# alone: 768 bytes.
+# and return `(w, momentum)`, each with the type that it had. Send no more than the gradient's all-reduce would have
+# sent alone: 768 bytes.
 
 
 # %% tags=["exercise"]

@@ -163,7 +163,8 @@ BEST = Program(
 
 def worked_total():
     """Each device takes the running total of its own rows. What it lacks is the sum of all the rows before them, and
-    that is the sum of the earlier devices' last rows. So gather one row from each device, and add those that come first.
+    that is the sum of the earlier devices' last rows. So gather one row from each device, and add those that come
+    first.
     """
 
     def total_so_far(values):

@@ -22,8 +22,8 @@ def stored_on_one_device():
 
 
 def worked_stored():
-    """`table` is cut in two, and copied along `tp`. `mlp` is cut in four. Each number that a device stores takes 4 bytes,
-    three times over: the weight and its two averages.
+    """`table` is cut in two, and copied along `tp`. `mlp` is cut in four. Each number that a device stores takes 4
+    bytes, three times over: the weight and its two averages.
     """
     bytes_stored = 3 * 4 * (100 * 64 // 2 + 4 * 64 * 256 // 4)
     return bytes_stored
