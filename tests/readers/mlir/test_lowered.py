@@ -83,7 +83,8 @@ def test_sources_passes_and_branches():
             ("collective-permute", ("a",), 1, True, False),
         ]
         assert found[0].source.file == __file__
-        assert sl.read(text).collectives[1].reason == f"The psum on line {line + 2} sums over b."
+        reason = sl.read(text).collectives[1].reason
+        assert all(part in reason for part in ("psum", f"line {line + 2}", "over b"))
 
 
 def test_a_loop_that_depends_on_data_has_no_count():

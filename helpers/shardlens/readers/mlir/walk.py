@@ -213,7 +213,8 @@ class Walk:
         self._note_bounds(op, kind, context)
         mesh = transfer.mesh or context.mesh or next((m for m in self.module.meshes.values() if m.axes), None)
         operands = tuple(
-            Operand(str(t or "unknown"), t.bytes if t else None, context.source, context.backward) for t in transfer.operands
+            Operand(str(t or "unknown"), t.bytes if t else None, context.source, context.backward)
+            for t in transfer.operands
         )
         from_jax = context.primitive.startswith(_PRIMITIVES) and not op.name.startswith("sdy.")
         self.collectives.append(
