@@ -413,21 +413,21 @@ guilty = ...
 sl.exercise("10-four-suspects").check(guilty)
 
 # %% [markdown]
-# ### Exercise 10.2: Write a row, send nothing
+# ### Exercise 10.2: Write three rows, send nothing
 #
-# A cache of shape `(32, 8)` has the spec `P("x")`. At each step one `row`, of shape `(8,)`, is written into it at
-# `position`, which is from 0 to 31. Both are replicated. `jax.lax.dynamic_update_index_in_dim(cache, row, position, 0)`
-# gives the right result, but gathers the cache.
+# A cache of shape `(16, 8)` has the spec `P("x")`. Three new `rows`, of shape `(3, 8)`, are written into it from
+# `position` on, which is from 0 to 13. Both are replicated, and the rows may cross a shard's edge.
+# `jax.lax.dynamic_update_slice_in_dim(cache, rows, position, 0)` gives the right result, but gathers the cache.
 #
 # Return the new cache, with the spec `P("x")`, and send nothing at all.
 
 
 # %% tags=["exercise"]
-def write_row(cache, row, position):
+def write_rows(cache, rows, position):
     return ...
 
 
-sl.exercise("10-write-a-row").check(write_row)
+sl.exercise("10-write-three-rows").check(write_rows)
 
 # %% [markdown]
 # ### Exercise 10.3: The three best scores

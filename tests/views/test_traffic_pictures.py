@@ -197,3 +197,10 @@ def test_a_program_that_is_not_partitioned_says_so():
     early = replace(program(), partitioned=False)
     assert "may add collectives" in draw_timeline(early).text
     assert "may add collectives" in draw_source_lines(early, {}).text
+
+
+def test_lines_of_different_cells_are_told_apart():
+    files = {"<cell-0>": ["def layer(x):", "    return x"], "<cell-1>": ["def loss(x):", "    return x"]}
+    both = [collective(kind, source=Source(file, 2)) for kind, file in zip(KINDS, files, strict=False)]
+    assert {"layer:2", "loss:2"} <= set(labels(draw_timeline(program(*both), files=files)))
+    assert "line 2" in labels(draw_timeline(program(both[0]), files=files))

@@ -139,14 +139,13 @@ class Report(Displayed):
         """Draw the collectives in program order, sized by bytes."""
         from shardlens.views.timeline import draw_timeline
 
-        return draw_timeline(self.program, self.findings)
+        return draw_timeline(self.program, self.findings, self._files())
 
     def by_line(self) -> "Picture":
         """Draw the user's source with each line's traffic beside it."""
         from shardlens.views.source_lines import draw_source_lines
 
-        sources = [part.source for c in self.collectives for part in (c, *c.operands)]  # type: ignore[attr-defined]
-        return draw_source_lines(self.program, {s.file: lines for s in sources if s and (lines := self._lines(s.file))})
+        return draw_source_lines(self.program, self._files())
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, ready for `json.dumps`; docs/command-line.md describes the format."""
@@ -156,6 +155,10 @@ class Report(Displayed):
     def _lines(self, file: str) -> list[str]:
         # A dump may come from another machine, where a file of the same name held other code.
         return [line.rstrip("\r\n") for line in linecache.getlines(file)] if self._build else []
+
+    def _files(self) -> dict[str, list[str]]:
+        sources = [part.source for c in self.collectives for part in (c, *c.operands)]  # type: ignore[attr-defined]
+        return {file: lines for file in {source.file for source in sources if source} if (lines := self._lines(file))}
 
     def _code(self, source: Source) -> str:
         code = "".join(self._lines(source.file)[source.line - 1 : source.line]).strip()

@@ -1,10 +1,12 @@
 """A program's collectives from top to bottom in program order, each with a bar as long as the bytes that it sends."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from itertools import groupby, pairwise
 
 from shardlens.model.program import Collective, Finding, Loop, Program
 from shardlens.model.schedule import Repeat, Step, by_line, direction, steps
+from shardlens.model.source import Source
 from shardlens.model.units import format_bytes, plural
 from shardlens.views import palette
 from shardlens.views.bars import PASS_NAMES, PASSES, bar, caveats, over, program_title, titled, traffic_summary
@@ -41,9 +43,20 @@ def _amount(step: Step) -> str:
     return text + " if taken" * bool(step.collectives[0].branch)
 
 
-def _source(step: Step) -> str:
-    sources = [source for source in by_line(step.collectives) if source]
-    return plural(len(sources), "line") if sources[1:] else "".join(map(str, sources))
+def _places(collectives: Sequence[Collective], files: Mapping[str, Sequence[str]]) -> dict[Source, str]:
+    """Every cell counts its lines from 1, so where there are several a line is named by the `def` above it."""
+    places = {source: str(source) for source in by_line(collectives) if source}
+    if len({source.file for source in places if source.in_cell}) > 1:
+        for source in places:
+            functions = re.findall(r"(?m)^def (\w+)", "\n".join(files.get(source.file, ())[: source.line]))
+            if source.in_cell and functions:
+                places[source] = f"{functions[-1]}:{source.line}"
+    return places
+
+
+def _source(step: Step, places: Mapping[Source, str]) -> str:
+    sources = [places[source] for source in by_line(step.collectives) if source]
+    return plural(len(sources), "line") if sources[1:] else "".join(sources)
 
 
 def _bracket(around: Loop | Repeat) -> str:
@@ -59,16 +72,16 @@ def _opened(shown: Sequence[Step], i: int) -> range:
     return range(kept, len(around))
 
 
-def _rows(shown: Sequence[Step], findings: Sequence[Finding]) -> Canvas:
+def _rows(shown: Sequence[Step], findings: Sequence[Finding], places: Mapping[Source, str]) -> Canvas:
     canvas = Canvas()
     rules = {id(finding.collective): finding.rule for finding in findings}
-    sources = [_source(step) for step in shown]
+    sources = [_source(step, places) for step in shown]
     names = [over(step.collectives[0].kind, step.collectives[0].axes) for step in shown]
     indent = _INDENT * min(max(len(step.around) for step in shown), _DEEPEST)
     number_x = _LEFT + indent
     name_x = number_x + max(text_width(_number(step), SMALL) for step in shown) + 8
     source_x = name_x + min(max(map(text_width, names)), 220) + 12
-    bar_x = source_x + min(max(text_width(source, SMALL) for source in sources), 110) + 12
+    bar_x = source_x + min(max(text_width(source, SMALL) for source in sources), 130) + 12
     room = min(WIDTH - bar_x - max(text_width(_amount(step), 11) for step in shown) - 8, 280)
     scale = max(room, 60) / max(1, *(step.known_bytes for step in shown))
     y, tops, bottoms = 0.0, [], []
@@ -87,7 +100,7 @@ def _rows(shown: Sequence[Step], findings: Sequence[Finding]) -> Canvas:
         flags = sorted({rules[id(c)] for c in step.collectives if id(c) in rules})
         canvas.text(number_x, middle, _number(step), size=SMALL, colour=palette.MUTED)
         canvas.text(name_x, middle, names[i], width=220)
-        canvas.text(source_x, middle, sources[i], size=SMALL, colour=palette.MUTED, width=110)
+        canvas.text(source_x, middle, sources[i], size=SMALL, colour=palette.MUTED, width=130)
         length = step.known_bytes * scale if step.known_bytes or step.sent_bytes == 0 else None
         even = len({collective.sent_bytes for collective in step.collectives}) == 1
         parts = None if step.sent_bytes is None else step.count if even else 1
@@ -145,8 +158,10 @@ def _text(shown: Sequence[Step]) -> list[str]:
     return aligned(rows)
 
 
-def draw_timeline(program: Program, findings: Sequence[Finding] = ()) -> Picture:
-    """Collectives that have a finding are marked in the picture."""
+def draw_timeline(
+    program: Program, findings: Sequence[Finding] = (), files: Mapping[str, Sequence[str]] | None = None
+) -> Picture:
+    """Collectives that have a finding are marked in the picture. `files` has the lines of the source files."""
     shown, ordered = steps(program.collectives, MOST_STEPS)
     notes = [] if ordered else ["Collectives of one kind are added up, and listed where the first of them comes."]
     if len(shown) > MOST_STEPS:
@@ -155,7 +170,7 @@ def draw_timeline(program: Program, findings: Sequence[Finding] = ()) -> Picture
         notes.append(f"Left out: {plural(left_out, 'smaller collective')}.")
         shown = sorted(ranked[:MOST_STEPS], key=lambda step: step.numbers[0])
     notes += caveats(program)
-    body = [_rows(shown, findings)] if shown else []
+    body = [_rows(shown, findings, _places(program.collectives, files or {}))] if shown else []
     if len(shown) < len(program.collectives):
         body.insert(0, _skyline(program.collectives, body[0].bounds.width))
     key = ["Program order runs downwards. A bar is the bytes that one device sends in one call, not a time."] * bool(

@@ -166,7 +166,11 @@ class _Whole:
         return [*filter(None, map(self._split, range(rank))), *ways]
 
     def draw(self, fold: float) -> Canvas:
-        grids = flow([note("…", size=16) if p is None else self.panel(p) for p in self.panels], 14, fold)
+        panels = [note("…", size=16) if p is None else self.panel(p) for p in self.panels]
+        pitch = max(panel.bounds.width for panel in panels) + 14
+        rows = math.ceil(len(panels) / max(1, (fold + 14) // pitch))
+        # Rows of equal length: a lone panel under three would look like a second cut.
+        grids = flow(panels, 14, fold if None in self.panels else math.ceil(len(panels) / rows) * pitch - 13)
         return column(
             [grids, *(words(text, size=SMALL, width=max(grids.bounds.width, 180)) for text in self._legend())], 7
         )
@@ -179,7 +183,7 @@ def whole_array(layout: Layout, width: float = WIDTH) -> Canvas:
         if canvas.bounds.width <= width and canvas.bounds.height <= 560:
             return canvas
     for most_columns in (16, 4, 2):
-        canvas = _Whole(layout, most_columns).draw(min(width, 400))
+        canvas = _Whole(layout, most_columns).draw(min(width, 520))
         if canvas.bounds.width <= width:
             break
     return canvas

@@ -44,7 +44,7 @@ SUSPECTS = Prediction(
     "Four suspects",
     worked=worked_suspects,
     hints=(
-        "For each, ask whether it works along the sharded dimension, and then whether a reduction is all that it needs.",
+        "For each, ask whether it works along the sharded dimension, and then whether a reduction would be enough.",
         "For D, work out which device holds each stretch of the flat result. Is there a spec for that?",
     ),
     wrong=(
@@ -59,52 +59,55 @@ SUSPECTS = Prediction(
 
 
 def worked_write():
-    """Every device already has the row and the position, so each can tell whether the row is its own. Comparing a range
-    with the position says that in a form that works number by number, and the compiler shards such operations for free.
-    This rewrites the whole shard; for a large cache, a `shard_map` that updates one local row does less work.
+    """Every device already has the new rows and the position, so each can tell which of them are its own. Give each row
+    of the cache its distance from the position, look that up in the new rows, and keep the old row where the distance
+    is not 0, 1 or 2. The only array that is indexed is replicated, so nothing needs gathering.
     """
 
-    def write_row(cache, row, position):
-        is_target = jnp.arange(len(cache))[:, None] == position
-        return jnp.where(is_target, row, cache)
+    def write_rows(cache, rows, position):
+        distance = jnp.arange(len(cache)) - position
+        is_new = (distance >= 0) & (distance < len(rows))
+        return jnp.where(is_new[:, None], rows[jnp.clip(distance, 0, len(rows) - 1)], cache)
 
-    return write_row
-
-
-def with_row(cache, row, position):
-    return np.where(np.arange(len(cache))[:, None] == position, row, cache)
+    return write_rows
 
 
-def write_on_every_device(cache, row, position):
+def with_rows(cache, rows, position):
+    return np.concatenate([cache[:position], rows, cache[position + len(rows) :]])
+
+
+def write_on_one_device(cache, rows, position):
     @jax.shard_map(in_specs=(P("x"), P(), P()), out_specs=P("x"))
-    def write(shard, row, position):
-        return shard.at[position % len(shard)].set(row)
+    def write(shard, rows, position):
+        written = jax.lax.dynamic_update_slice_in_dim(shard, rows, position % len(shard), 0)
+        return jnp.where(position // len(shard) == jax.lax.axis_index("x"), written, shard)
 
-    return write(cache, row, position)
+    return write(cache, rows, position)
 
 
 WRITE = Program(
-    "10-write-a-row",
-    "Write a row, send nothing",
+    "10-write-three-rows",
+    "Write three rows, send nothing",
     worked=worked_write,
     hints=(
         "Does any device need a number that it does not have?",
-        "Operations that work number by number never communicate. Can you say 'this row is the one' with a mask?",
+        "Operations that work number by number never communicate. Can you say 'this row is new' with a mask?",
+        "`jnp.arange(16) - position` tells each row of the cache which new row it gets, if any.",
     ),
     wrong=(
-        Wrong(lambda cache, row, at: jax.lax.dynamic_update_index_in_dim(cache, row, at, 0), "over the budget"),
-        Wrong(write_on_every_device, "wrong values"),
+        Wrong(lambda cache, rows, at: jax.lax.dynamic_update_slice_in_dim(cache, rows, at, 0), "over the budget"),
+        Wrong(write_on_one_device, "wrong"),
     ),
     mesh=MESH,
     inputs=(
-        Input((32, 8), P("x")),
-        Input((8,), P()),
-        Input((), P(), dtype="int32", draw=lambda rng, shape: rng.integers(0, 32, shape)),
+        Input((16, 8), P("x")),
+        Input((3, 8), P()),
+        Input((), P(), dtype="int32", draw=lambda rng, shape: rng.integers(0, 14, shape)),
     ),
-    reference=with_row,
+    reference=with_rows,
     output=P("x"),
     budget=0,
-    draws=12,
+    draws=24,
 )
 
 
