@@ -344,7 +344,8 @@ reports["FSDP"].timeline()
 
 # %% [markdown]
 # Data parallelism sends only each microbatch's loss inside the loop, and the whole gradient once, at the end. FSDP
-# works inside both loops. That is the price of its memory, and it is paid again for every microbatch.
+# works inside both loops. That is the price of its memory, and it is paid again for every microbatch. (The first
+# picture marks its last all-reduce `forward` because we asked for it ourselves, after `grad` was done.)
 #
 # ## A common mistake: FSDP that keeps every layer
 #
