@@ -82,7 +82,8 @@ module @product attributes {mhlo.num_partitions = 4 : i32} {
 #    `np.arange(4).reshape(2, 2).transpose(1, 0).ravel()`.
 # 3. If it ends in `last_tile_dim_replicate`, the grid has one more number, which counts the **copies** of each tile.
 #
-# XLA's own parser can tell us the grid and the order. To draw them, use the filled grid as a mesh.
+# XLA's own parser can tell us the grid and the order. To draw them, we use the filled grid as a mesh, and call its axes
+# `row`, `col` and `copy`.
 #
 # **Predict.** The module has two different assignments. Under each, which entries does device 1 hold?
 
@@ -92,9 +93,11 @@ def place(assignment):
     """A 4×4 array, placed as a tile assignment says."""
     parsed = HloSharding.from_string(assignment)
     rows, columns = parsed.tile_assignment_dimensions()[:2]
-    grid = np.reshape([devices[i] for i in parsed.tile_assignment_devices()], (rows, columns, -1))
-    tiles = Mesh(grid, ("row", "col", "copy")) if grid.shape[2] > 1 else Mesh(grid[..., 0], ("row", "col"))
-    return jax.device_put(np.arange(16).reshape(4, 4), NamedSharding(tiles, P("row", "col")))
+    sizes = {"row": rows, "col": columns, "copy": 4 // (rows * columns)}
+    axes = {name: size for name, size in sizes.items() if size > 1}
+    grid = np.reshape([devices[i] for i in parsed.tile_assignment_devices()], list(axes.values()))
+    spec = P("row" if rows > 1 else None, "col" if columns > 1 else None)
+    return jax.device_put(np.arange(16).reshape(4, 4), NamedSharding(Mesh(grid, tuple(axes)), spec))
 
 
 sl.show(place("{devices=[4,1]<=[4]}"))
@@ -103,7 +106,8 @@ sl.show(place("{devices=[4,1]<=[4]}"))
 sl.show(place("{devices=[1,4]<=[4]}"))
 
 # %% [markdown]
-# So both arguments and the result are split by rows, and the `@Sharding` call asks for `a` split by columns.
+# Device 1 holds row 1 under the first, and column 1 under the second. So both arguments and the result are split by
+# rows, and the `@Sharding` call asks for `a` split by columns.
 #
 # **Predict.** These two have the same grid and different orders. Which devices swap tiles?
 
@@ -128,10 +132,12 @@ sl.show(place("{devices=[2,1,2]<=[4] last_tile_dim_replicate}"))
 #
 # ## The same module in Shardy
 #
-# Shardy's dialect is `sdy`. It declares a mesh once, and each sharding names axes of that mesh, as a spec does. To
-# translate, find a mesh on which every order of devices in the module is an order of the axes. Then deal those axes out
-# to the grid's dimensions, slowest first. On `["dp"=2, "tp"=2]`, the order 0, 1, 2, 3 has `dp` slowest, and 0, 2, 1, 3
-# has `tp` slowest:
+# Shardy's dialect is `sdy`. It declares a mesh once, and each sharding names axes of that mesh, as a spec does.
+#
+# Take the mesh `["dp"=2, "tp"=2]`, with devices 0, 1 in its first row and 2, 3 in its second. Along the order
+# 0, 1, 2, 3, `tp` changes at every step and `dp` only once: `dp` is the **slowest** axis. Along 0, 2, 1, 3, `tp` is the
+# slowest. To translate a tile assignment, list the axes from slowest to fastest along its order, and deal them out to
+# the grid's numbers from left to right. A 2 takes one of these axes, a 4 takes both, and a 1 takes none.
 #
 # | GSPMD | Order of axes | Shardy |
 # |---|---|---|
@@ -170,8 +176,8 @@ module @product attributes {mhlo.num_partitions = 4 : i32} {
 assert sl.to_shardy(GSPMD).strip() == SHARDY.strip()
 
 # %% [markdown]
-# **Predict.** Let the `@Sharding` call ask for `{devices=[2,2]<=[2,2]T(1,0)}` instead. One axis of 4 no longer has a
-# name for half of the devices. What mesh is needed, and what becomes of `[4,1]<=[4]` on it?
+# **Predict.** Let the `@Sharding` call ask for `{devices=[2,2]<=[2,2]T(1,0)}` instead. A mesh with one axis of 4 has
+# no axis that cuts a dimension in two. What mesh is needed, and what becomes of `[4,1]<=[4]` on it?
 
 # %%
 two_axes = sl.to_shardy(GSPMD.replace("[1,4]<=[4]", "[2,2]<=[2,2]T(1,0)"))
@@ -179,8 +185,19 @@ two_axes = sl.to_shardy(GSPMD.replace("[1,4]<=[4]", "[2,2]<=[2,2]T(1,0)"))
 print(*(line.strip() for line in two_axes.splitlines() if "sdy." in line), sep="\n")
 
 # %% [markdown]
-# The mesh is as fine as its finest use. The four rows of tiles are now "`x`, then `y`", the spec `P(("x", "y"), None)`.
+# Two axes of 2, for the whole module. A cut in four now takes both, as in the spec `P(("x", "y"), None)`, and the
+# transposed order has `y` slowest.
 #
+# A few of GSPMD's annotations are no tile assignments, and take more than a change of notation. `sl.to_shardy` does not
+# guess at those. `{manual}`, for one, is how GSPMD marks the inside of a `shard_map`.
+
+# %%
+try:
+    sl.to_shardy(GSPMD.replace("{devices=[1,4]<=[4]}", "{manual}"))
+except sl.ShardlensError as error:
+    print(error)
+
+# %% [markdown]
 # ## Shardy's passes, one at a time
 #
 # A **pass** rewrites a module into another module. Shardy's repository has a tool, `sdy_opt`, that runs passes by name,
@@ -231,6 +248,7 @@ print_body(propagated)
 # %%
 explicit = run_pass(propagated, "func.func(sdy-insert-explicit-reshards{enable-full-version=true})")
 
+assert "all_reduce" not in run_pass(propagated, "func.func(sdy-insert-explicit-reshards)")
 print_body(explicit)
 
 # %% [markdown]
@@ -262,7 +280,7 @@ plan
 
 # %% [markdown]
 # The all-to-all sends three quarters of a 64-byte shard, 48 bytes. The all-reduce sends twice three quarters of the
-# whole 256-byte product, 384 bytes.
+# whole 256-byte product, 384 bytes. The note is there because a plan is not yet a compiled program.
 
 # %%
 sl.show(plan.collectives[0])
@@ -281,16 +299,19 @@ a, b = np.random.default_rng(0).integers(-4, 5, (2, 8, 8)).astype(np.float32)
 
 assert np.array_equal(with_gspmd.run(a, b), abs(a @ b))
 assert np.array_equal(with_shardy.run(a, b), abs(a @ b))
-assert not on_cpu or with_gspmd.sent_bytes == with_shardy.sent_bytes == plan.sent_bytes == 432
+if on_cpu:
+    for report in (with_gspmd, with_shardy):
+        sl.assert_traffic(report, {"all-to-all": 1, "all-reduce": 1})
+        assert report.sent_bytes == plan.sent_bytes == 432
 sl.compare(gspmd=with_gspmd, shardy=with_shardy)
 
 # %% [markdown]
-# Both give NumPy's result, and both send the plan's 432 bytes. Only the Shardy module can say over which axis, since
-# GSPMD has no names. Equal results are promised. Equal traffic is not: the two propagate by different rules, so compare
-# them like this when you move a real model.
+# Both give NumPy's result, and both run the plan's two collectives, which send 432 bytes. Only the Shardy module can
+# say over which axis, since GSPMD has no names. Results are always equal, rounding aside. Traffic need not be: the two
+# propagate by different rules, so compare them like this when you move a real model.
 #
-# Nothing in `sl.inspect` is needed for this. A front end hands its text and a few options to the compiler, and gets an
-# executable that takes one shard from each device. Here are those steps with jaxlib as the go-between.
+# You do not need `sl.inspect` to run a module. A front end hands its text and a few options to the compiler, and gets
+# an executable that takes one shard from each device. Here are those steps with jaxlib as the go-between.
 
 # %%
 options = get_compile_options(num_replicas=1, num_partitions=4, device_assignment=np.array([[d.id for d in devices]]))
@@ -332,7 +353,10 @@ print("Collectives:", len(sl.read(untouched).collectives))
 # So check that a module has an `sdy.mesh` before you trust what the passes say, and convert it if it has none.
 
 # %%
-print("Collectives:", len(sl.read(run_pass(sl.to_shardy(GSPMD), PASSES)).collectives))
+converted = run_pass(sl.to_shardy(GSPMD), PASSES)
+
+assert sl.read(converted).sent_bytes == 432
+print("Collectives:", len(sl.read(converted).collectives))
 
 # %% [markdown]
 # ## Exercises
