@@ -71,4 +71,4 @@ def test_make_targets_exist():
 def test_the_interface_page_has_every_public_name():
     page = PAGES[ROOT / "docs/interface.md"]
     assert [name for name in sl.__all__ if f"`sl.{name}" not in page and f"`{name}`" not in page] == []
-    assert {name for text in TEXTS.values() for name in re.findall(r"\bsl\.(\w+)", text)} <= set(sl.__all__)
+    assert {name for text in TEXTS.values() for name in re.findall(r"\bsl\.([a-zA-Z]\w*)", text)} <= set(sl.__all__)
