@@ -148,6 +148,8 @@ def _judge_whole(collective: Collective, part: _Part) -> float:
     # The gradient of a lookup in a gathered table is put together whole, as that of any gathered weight is.
     if flow.gradient and flow.primitive.startswith("scatter"):
         return 0
+    if flow.cause == "operand" and fate.meets_gathered and not fate.multiplied:
+        return 1 - 1 / n
     # A loop that steps along the split dimension needs one slice at a time, whatever it then does with it.
     if (fate.multiplied and flow.primitive != "dynamic_slice") or flow.cause not in ("along", "uneven"):
         return 0
@@ -168,6 +170,9 @@ def _tell_whole(collective: Collective, parts: list[_Part], program: Program) ->
         name = operation(part.flow)
         story = f"{obstacle(part.flow, _on(part), axes)}, so {rebuilds}."
         return story, _WHOLE_CURES.get(name, _OTHER_DIMENSION)
+    if part.flow.fate.cut != "shard":
+        story = f"The operation{_on(part)} gathers both of its operands, and this one is {whole} on every device."
+        return story, "Give the two the same sharding first, with jax.lax.with_sharding_constraint."
     story = f"To change a sharding{_on(part)}, {rebuilds}, only to keep {kept}."
     return (
         story,
@@ -184,6 +189,8 @@ def _judge_sum(collective: Collective, part: _Part) -> float:
         return 0
     if "scatter" in flow.primitive and flow.cause == "written":
         return 0
+    if flow.cause == "lookup" and fate.by_device:
+        return 0  # The usual way to read from a split table: it sends the rows that are asked for, and no others.
     if fate.cut == "shard" or _is_one_shard(collective, part):
         return 1 / 2  # A reduce-scatter sends half of what an all-reduce does.
     return 1 - fate.kept if fate.cut == "slice" and not fate.by_device else 0

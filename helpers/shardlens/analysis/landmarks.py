@@ -84,6 +84,13 @@ def _cause(landmark: Landmark, collective: Collective, flow: Flow) -> Cause | No
         return "unreduced" if kind in _SUMS else None
     if landmark.uneven:
         return "uneven" if kind == "all-gather" else None
+    # An array that is to stay split over these axes is gathered over them only on the way to being cut again.
+    if (
+        kind == "all-gather"
+        and landmark.size == flow.fate.size
+        and set(collective.axes or ()) & set(landmark.split_over)
+    ):
+        return None
     moves = kind == "collective-permute" and flow.cause in ("operand", "reshard", None)
     return "reshard" if kind == "all-gather" or moves else None
 
@@ -101,9 +108,11 @@ def _rank(landmark: Landmark, operand: Operand, flow: Flow) -> int | None:
         return 0
     if landmark.primitive == "reshape":
         direct = landmark.made_at[0] in flow.made_at if landmark.made_at else flow.argument == (landmark.argument or "")
+        # The compiler may put off the steps between an argument and the reshape until after the gather.
+        direct |= flow.fate.cut == "shard" and flow.argument == (landmark.argument or "")
         return 1 if direct and not landmark.backward else None
     if landmark.source == operand.source and (flow.cause in ("reshard", "reduction") or landmark.unreduced):
-        return 0
+        return 0 if landmark.unreduced or landmark.backward == flow.of_gradient else 1
     if flow.argument is not None and landmark.argument is not None:
         if flow.argument != landmark.argument:
             return None

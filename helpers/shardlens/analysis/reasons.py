@@ -223,6 +223,8 @@ def _sentence(collective: Collective, flow: Flow, source: Source | None) -> str 
             return f"An array{on} is split over {axes} in one way and needed in another, so its pieces change devices."
         case "reshard" if flow.primitive == "shard_map":
             return f"An argument used{on} is sharded over {axes} differently from its in_specs, so it is resharded."
+        case "reshard" if kind == "all-gather" and flow.fate.cut == "shard":
+            return f"{the(name)} asks for another sharding, and the shards are gathered over {axes} on the way."
         case "reshard" if kind == "all-gather":
             return f"{the(name)} asks for an array that is no longer split over {axes}, so its shards are gathered."
         case "reshard":

@@ -43,6 +43,8 @@ class Fate:
     """Its elements, after any further all-gather and without padding."""
     used_at: Source | None = None
     """The first line to use it."""
+    meets_gathered: bool = False
+    """Whether it is combined, element by element, with another gathered array."""
 
 
 @dataclass(frozen=True)
@@ -89,3 +91,5 @@ class Landmark:
     uneven: bool = False
     """Whether it asks for a sharding that does not divide the array."""
     recomputed: bool = False
+    split_over: tuple[str, ...] = ()
+    """The mesh axes that split its result."""

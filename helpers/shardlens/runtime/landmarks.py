@@ -123,6 +123,7 @@ def _landmarks(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
             unreduced=bool(summed),
             uneven=len(split) < len(pieces),
             recomputed="rematted_computation" in path,
+            split_over=tuple(str(axis) for entry in entries for axis in entry if axis in sharding.mesh.shape),
         )
 
 

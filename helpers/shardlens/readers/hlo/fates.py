@@ -15,6 +15,7 @@ from shardlens.readers.hlo.transfers import done_of
 from shardlens.readers.hlo.work import is_product
 
 _MOST_USES = 96
+_MOST_CASTS = 4
 _EXTENDING = ("pad", "concatenate", "reverse", "dynamic-update-slice")
 _WHOLE = ("sort", "fft", "cholesky", "triangular-solve", "topk", "select-and-scatter", "scatter")
 _MARKERS = ("ConcatBitcast", "AssumeGatherIndicesInBound")
@@ -32,6 +33,7 @@ class Survey:
     trimmed: bool = False
     """Whether the compiler cuts padding off it."""
     returned: bool = False
+    meets_gathered: bool = False
     need: tuple[Cause, Origin] | None = None
     """The first operation that could not have worked on a shard."""
     users: list[Origin] = field(default_factory=list)
@@ -41,7 +43,9 @@ class Survey:
     def fate(self) -> Fate:
         kept = None if self.kept is None else min(1.0, self.kept)
         used_at = self.first_user.source if self.first_user else None
-        return Fate(kept, self.cut, self.by_device, self.multiplied, self.regathered, self.size, used_at)
+        return Fate(
+            kept, self.cut, self.by_device, self.multiplied, self.regathered, self.size, used_at, self.meets_gathered
+        )
 
     def keep(self, fraction: float) -> None:
         if self.kept is not None:
@@ -108,6 +112,9 @@ class Surveyor:
             found.users.append(origin)
         if opcode == "bitcast" and runs and (size(user.shape) or 0) < (size(user.operands[0].shape) or 0):
             found.trimmed, found.size = True, size(user.shape)
+        if opcode in ELEMENTWISE and runs and len(user.operands) > 1 and not found.meets_gathered:
+            gathers = {self._gather_behind(operand) for operand in result.operands()[:3]}
+            found.meets_gathered = len(gathers - {None}) > 1
         if opcode in ELEMENTWISE or opcode in REARRANGING or _only_copies(user):
             return result, runs
         if user.kind == "all-gather":
@@ -135,6 +142,17 @@ class Surveyor:
         indexes = opcode == "scatter" and use.number
         if (opcode in _WHOLE and not indexes) or opcode == "custom-call" or origin.primitive in ("sort", "top_k"):
             found.insists("along", origin)
+        return None
+
+    def _gather_behind(self, value: Value) -> tuple[Instruction, tuple[int, ...]] | None:
+        """The all-gather that delivers `value`, perhaps in another type or layout."""
+        for _ in range(_MOST_CASTS):
+            value = self._flow.maker(value)
+            if value.instruction.opcode in ("all-gather", "all-gather-done"):
+                return value.instruction, value.path
+            if value.instruction.opcode not in REARRANGING or not value.instruction.operands:
+                break
+            value = value.operand(0)
         return None
 
     def _name_of_product(self, product: Value) -> Origin | None:

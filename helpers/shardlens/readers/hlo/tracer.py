@@ -16,6 +16,7 @@ from shardlens.readers.hlo.metadata import Metadata, Origin
 from shardlens.readers.hlo.opcodes import ALONG_PRIMITIVES, PRODUCT_PRIMITIVES, REARRANGING, SOLVERS, WRITTEN
 from shardlens.readers.hlo.repeats import steady_loops, summed_loops
 from shardlens.readers.hlo.schedule import Schedule
+from shardlens.readers.hlo.shapes import size
 from shardlens.readers.hlo.syntax import Instruction
 from shardlens.readers.hlo.transfers import Transfer
 from shardlens.readers.hlo.work import is_product
@@ -24,6 +25,8 @@ _SUMS = ("all-reduce", "reduce-scatter")
 _RESHARDS = ("reshard", "sharding_constraint")
 _REWRITTEN = re.compile(r"(?:reduce-window|reshape|slice)(?:\.\d+)?")
 """All that names the steps into which the TPU compiler breaks a long running sum."""
+_PICKS = ("sort", "topk", "custom-call", "slice", "add")
+"""The steps of a top_k that choose entries and number them."""
 _MOST_HOPS = 8
 
 
@@ -81,6 +84,9 @@ class Tracer:
         survey = Survey(None, size=shape and shape.size)
         if result:
             survey = self._surveyor.survey(result, survey.size, inherited, thorough=gathers)
+        if operand and shape and shape.size and (unpadded := self._unpadded(operand)):
+            operand, survey.size = unpadded[0], round(shape.size * unpadded[1])
+            maker, made = self._maker(operand)
 
         summer = self._summer(operand) if operand and kind in _SUMS else None
         if not generated and _is_written(own.primitive, kind):
@@ -90,7 +96,9 @@ class Tracer:
         elif not own.source and _REWRITTEN.fullmatch(own.path) and not (survey.need and survey.need[1].source):
             blame, primitive = _Blame("totals", own, exact=False), ""
         else:
-            if gathers:
+            if gathers and made.primitive == "top_k" and maker and maker.opcode in _PICKS:
+                blame = _Blame("reduction", made)  # Each device has picked the best of its own shard.
+            elif gathers:
                 blame = _blame_gather(own, inherited is not None or merged, survey, made)
             elif kind in _SUMS:
                 blame = _blame_sum(own, merged, *(summer or (maker, made)))
@@ -157,6 +165,14 @@ class Tracer:
             elif instruction.opcode == "while":  # The compiler has moved the sum out of the loop.
                 pending += filter(None, [self._flow.next_trip(instruction, value.path)])
         return None
+
+    def _unpadded(self, operand: Value) -> tuple[Value, float] | None:
+        """The array that the TPU compiler has padded for a reduce-scatter, and its share of the padded one."""
+        pad = operand.instruction
+        if pad.opcode != "pad" or not pad.operands or not pad.parent.name.startswith("all-reduce-scatter"):
+            return None
+        before, after = size(pad.operands[0].shape), size(pad.shape)
+        return (operand.operand(0), before / after) if before and after else None
 
     def _assembles(self, operand: Value) -> bool:
         """Whether each device has put its piece into zeros, so that their sum is an all-gather."""
@@ -228,6 +244,8 @@ def _blame_sum(own: Origin, merged: bool, maker: Instruction | None, made: Origi
         return _Blame("reduction", origin)
     if primitive.startswith("scatter"):
         return _Blame("scatter", origin)
+    if primitive in _RESHARDS:
+        return _Blame(None, origin)  # A change of sharding alone adds nothing up.
     return _Blame("lookup" if primitive == "squeeze" else _cause_of_need(primitive), origin)
 
 
@@ -239,4 +257,7 @@ def _blame_move(own: Origin, kind: str, survey: Survey, made: Origin) -> _Blame:
         origin = user
     if not origin.primitive or not origin.is_operation:
         return _Blame(None, origin, exact=False)
-    return _Blame(_cause_of_need(origin.primitive) or "operand", origin, exact=origin is own)
+    # It is a scatter's updates or indices that move, to suit the array that they go into.
+    updates = origin.primitive.startswith("scatter") and kind == "all-to-all"
+    cause = None if updates else _cause_of_need(origin.primitive)
+    return _Blame(cause or "operand", origin, exact=origin is own)
