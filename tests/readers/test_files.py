@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import shardlens as sl
 from shardlens.model.limits import MAX_TEXT_BYTES
 from shardlens.readers import files, read_program
-from tests.readers.sample_modules import HLO, MLIR, TRAFFIC, traffic
+from tests.readers.sample_modules import GSPMD, HLO, MLIR, TRAFFIC, traffic
 
 pytestmark = pytest.mark.filterwarnings("error::shardlens.ShardlensWarning")
 QUIET = "HloModule jit_ones\n\nENTRY %main () -> f32[] {\n  ROOT %one = f32[] constant(1)\n}\n" + "\n" * 9000
@@ -89,6 +89,22 @@ def test_of_a_folders_modules_the_one_with_collectives_is_read(tmp_path):
     (tmp_path / "module_0003.jit_other.sm_8.0_gpu_after_optimizations.txt").write_text(HLO[:-1], "utf-8")
     with pytest.warns(sl.ShardlensWarning, match="2 modules .* only module_0002.*: module_0003.jit_other"):
         assert traffic(read_program(str(tmp_path))) == TRAFFIC
+
+
+def test_the_mlir_that_jax_dumps_beside_a_module_is_no_second_module_and_can_be_compiled(tmp_path):
+    (tmp_path / "module_0002.jit_step.cpu_after_optimizations.txt").write_text(HLO, "utf-8")
+    (tmp_path / "module_0002.jit_step").mkdir()
+    (tmp_path / "module_0002.jit_step" / "module.mlir").write_text(GSPMD)
+    assert traffic(read_program(tmp_path)) == TRAFFIC
+    assert [each.kind for each in sl.inspect(tmp_path).collectives] == ["all-gather"]
+    assert sl.to_shardy(tmp_path) == sl.to_shardy(GSPMD)
+
+
+def test_of_several_sharded_mlir_modules_none_is_passed_over_in_silence(tmp_path):
+    (tmp_path / "jax_ir0_jit_a_compile.mlir").write_text(GSPMD + "\n")
+    (tmp_path / "jax_ir1_jit_b_compile.mlir").write_text(GSPMD)
+    with pytest.warns(sl.ShardlensWarning, match="only jax_ir0.*: jax_ir1"):
+        read_program(tmp_path)
 
 
 def test_a_folder_without_dumps_says_how_to_get_them(tmp_path):

@@ -31,6 +31,11 @@ def after_line_3(extra):
     return lambda text: re.sub(r"\A(?:.*\n){3}", lambda match: match[0] + extra, text)
 
 
+def at_once(*texts):
+    logs = [prefixed(f"12:00:{{n:02}} (pid={70 + pid}) ")(text).splitlines(True) for pid, text in enumerate(texts)]
+    return "".join(line for lines in zip(*logs, strict=True) for line in lines)
+
+
 PROSE = "Hi! My module {is slow}, and I don't see why. The HloModule is below:\n\n"
 MORE_PROSE = '\nThe "x = f(y)" call takes ages }.\nconstant = x[3]\nfor i in range(3): {\nThanks\n'
 WAYS = {
@@ -75,6 +80,23 @@ WAYS = {
     "repr in json": lambda text: json.dumps(repr(text)),
     "notebook file": lambda text: json.dumps({"outputs": [{"text": text.splitlines(True)}]}, indent=1),
     "pprint": pprint.pformat,
+    "in quotes": lambda text: f'"{text.strip()}"',
+    "c++ raw string": lambda text: f'const char* kText = R"({text.strip()})";\n',
+    "csv cell": lambda text: 'run,text\n1,"' + text.replace('"', '""') + '"\n',
+    "html breaks": lambda text: html.escape(text).replace("  ", "&nbsp;&nbsp;").replace("\n", "<br>"),
+    "panel": lambda text: "".join(f"│ {line:400} │\n" for line in text.splitlines()),
+    "list": lambda text: repr(text.splitlines()),
+    "list with line ends": lambda text: f"Out[2]: {text.splitlines(True)}",
+    "list after a comment": lambda text: repr(["// first\n", "\n", *text.splitlines(True)]),
+    "json list": lambda text: json.dumps(text.splitlines(), indent=2),
+    "json log": lambda text: "".join(
+        json.dumps({"time": n, "message": line, "level": "info"}) + "\n" for n, line in enumerate(text.splitlines())
+    ),
+    "each line in quotes": lambda text: "".join(f'"{line}"\n' for line in text.splitlines()),
+    "wrapped repr": lambda text: wrapped_at(100)(repr(text)),
+    "wrapped, then quoted": lambda text: prefixed("> ")(wrapped_at(80)(text)),
+    "two hosts in turn": lambda text: prefixed("[rank0]: ")(text) + prefixed("[rank1]: ")(text),
+    "two hosts at once": lambda text: at_once(text, text),
     "twice": lambda text: f"{text}\nand again:\n{text}",
 }
 
@@ -98,6 +120,28 @@ def test_mlirs_own_parser_accepts_what_is_loaded(way):
     language, text = load_module(WAYS[way](MLIR))
     assert language == "mlir"
     assert compat.Module(text).count("mhlo.num_partitions") == 4
+
+
+@both
+def test_mixed_lines_of_different_modules_are_refused(text):
+    with pytest.raises(sl.ShardlensError, match=r"several processes are mixed.* line [24] differs"):
+        read_program(at_once(text, text.replace("4x8", "4x9").replace("[4,8]", "[4,9]")))
+
+
+def test_a_repeated_line_of_mlir_is_not_counted_twice_in_silence():
+    line = line_with(MLIR, "all_gather")
+    with pytest.warns(sl.ShardlensWarning, match="Line 7 defines %1 again"):
+        read_program(MLIR.replace(line, f"{line}\n{line}"))
+
+
+def test_an_escaped_fragment_in_a_log_keeps_its_first_line():
+    fragment = "\\n".join(line_with(HLO, words).partition(", metadata")[0] for words in ("all-gather(", "all-reduce("))
+    assert [each.kind for each in read_program(f"worker-1 | {fragment}").collectives] == ["all-gather", "all-reduce"]
+
+
+def test_a_module_cut_after_its_header_is_not_closed_by_prose():
+    with pytest.warns(sl.ShardlensWarning, match="truncated|out of place"):
+        read_program(line_with(MLIR, "module @") + "\nIt ends there }.\n")
 
 
 @both

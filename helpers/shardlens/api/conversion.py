@@ -19,7 +19,7 @@ def to_shardy(text: str | bytes | os.PathLike) -> str:
     `text` is MLIR, or a file of it. Every device keeps the same slice of every array, and the rest of the module stays
     as it is written. What cannot be converted raises a `ShardlensError` with its name and line.
     """
-    language, source = load_module(text)
+    language, source = load_module(text, prefer_mlir=True)
     if language != "mlir":
         raise ShardlensError("This is HLO, and only MLIR can be converted. Give the module that your front end wrote.")
     module = Module(source)

@@ -17,7 +17,7 @@ def compile_text(source: str | bytes | os.PathLike, args: tuple, target: str | N
     from shardlens.readers.mlir import read_mlir
     from shardlens.readers.mlir.compilable import check_compilable
 
-    language, text = load_module(source)
+    language, text = load_module(source, prefer_mlir=True)
     if language != "mlir":
         raise ShardlensError(
             "This is HLO, and only MLIR can be compiled. Read it as it is: sl.read, or the command without --compile."

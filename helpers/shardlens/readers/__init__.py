@@ -17,12 +17,13 @@ Readable = str | bytes | os.PathLike
 _FILE_NAME = re.compile(r"[^\s=(){}]*[/\\][^=(){}]*|[^={}]*\.(?:hlo|mlir|txt|log|gz|pb)")
 
 
-def load_module(source: Readable) -> tuple[str, str]:
+def load_module(source: Readable, *, prefer_mlir: bool = False) -> tuple[str, str]:
     """The language, "hlo" or "mlir", and the text of the module in `source`: text, bytes, a file or a dump folder.
 
-    Whatever stood around the module is blanked, so that every line keeps its number.
+    Whatever stood around the module is blanked, so that every line keeps its number. `prefer_mlir` is for a folder
+    that holds both languages.
     """
-    language, text, _ = _load(source)
+    language, text, _ = _load(source, prefer_mlir)
     return language, text
 
 
@@ -40,11 +41,11 @@ def read_program(source: Readable) -> Program:
     return dataclasses.replace(program, notes=program.notes + notes) if notes else program
 
 
-def _load(source: Readable) -> tuple[str, str, tuple[str, ...]]:
+def _load(source: Readable, prefer_mlir: bool = False) -> tuple[str, str, tuple[str, ...]]:
     notes: list[str] = []
     if path := _as_path(source):
         if os.path.isdir(path):
-            path, notes = files.choose_dump(path)
+            path, notes = files.choose_dump(path, prefer_mlir)
         what, text = str(path), files.read_file(path)
     elif isinstance(source, str):
         what, text = "The text", source

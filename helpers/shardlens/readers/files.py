@@ -30,7 +30,8 @@ _SAMPLE = 4096
 _NUMBERED = re.compile(r"(?:.*\.)?module_\d+\.")
 _STAGES = ("after_optimizations", "after_codegen", "after_spmd", "before_optimizations")
 _HEADER = re.compile(rb'(?m)^\W{0,3}(?:HloModule |module |"builtin\.module"|#loc\d* = )')
-_COLLECTIVE = re.compile(rb"replica_groups ?=|source_target_pairs ?=|out_sharding ?=")
+_COLLECTIVE = re.compile(rb"replica_groups ?=|source_target_pairs ?=|out_sharding ?=|mhlo\.num_partitions = (?!1 )")
+"""MLIR for several devices has none written yet, where the compiler is to add them."""
 
 
 def check_size(size: int, what: str) -> None:
@@ -101,16 +102,17 @@ def _encoding(start: bytes) -> str:
     return "utf-8"
 
 
-def choose_dump(folder: Path) -> tuple[Path, list[str]]:
+def choose_dump(folder: Path, prefer_mlir: bool = False) -> tuple[Path, list[str]]:
     """The last stage of the module that matters in an `xla_dump_to` or `jax_dump_ir_to` folder, and notes."""
     try:
         files = sorted(
             path for path in folder.rglob("*") if path.suffix in (".txt", ".hlo", ".mlir") and path.is_file()
         )
+        if prefer_mlir:
+            files = [path for path in files if path.suffix == ".mlir"] or files
         stages: dict[tuple[Path, str], list[Path]] = {}
         for path in files:
-            number = _NUMBERED.match(path.name)
-            stages.setdefault((path.parent, number[0] if number else path.name), []).append(path)
+            stages.setdefault(_module_of(path, folder), []).append(path)
         latest = [next(filter(_has_header, sorted(paths, key=_stage)), None) for paths in stages.values()]
         modules = sorted(
             filter(None, latest), key=lambda path: (_stage(path)[0] == 0, path.stat().st_size), reverse=True
@@ -129,11 +131,21 @@ def choose_dump(folder: Path) -> tuple[Path, list[str]]:
         return chosen, [f"Read from {chosen.relative_to(folder)}.{rest}"]
     others = ", ".join(str(path.relative_to(folder)) for path in talking[1:6]) + ", …" * (len(talking) > 6)
     doubt = (
-        f"{len(talking):,} modules in the folder have collectives, and only {chosen.relative_to(folder)} was read. "
+        f"{len(talking):,} modules in the folder may have collectives, and only {chosen.relative_to(folder)} was read. "
         f"To read another, give its file: {others}."
     )
     warnings.warn(doubt, ShardlensWarning, stacklevel=2)
     return chosen, [doubt]
+
+
+def _module_of(path: Path, folder: Path) -> tuple[Path, str]:
+    """The same for every stage of one module. Its MLIR is in folders that are named as its files of HLO are."""
+    if number := _NUMBERED.match(path.name):
+        return path.parent, number[0]
+    if path.parent != folder and (number := _NUMBERED.match(path.parent.name)):
+        above = path.parent.parent
+        return above.parent if above.name == "shardy" else above, number[0]
+    return path.parent, path.name
 
 
 def _stage(path: Path) -> tuple[int, int, list[int]]:

@@ -1,6 +1,7 @@
 """How a line of HLO or MLIR starts. Each pattern is tried at one place, and is linear in the line."""
 
 import re
+from collections.abc import Iterator
 
 _NAME = r"%?[\w.\-]++"
 _ELEMENT = r"(?:pred|token|opaque|bf16|[sufc]\d[a-z0-9]*+)"
@@ -32,3 +33,21 @@ CODE = re.compile(_STARTS, re.MULTILINE)
 def at_line_start(*patterns: str) -> re.Pattern[str]:
     """To be matched at the first character of a line."""
     return re.compile(rf"[ \t]*+(?:{'|'.join(patterns)})", re.MULTILINE)
+
+
+STARTS_AS_CODE = at_line_start(HLO_INSTRUCTION, HLO_HEADER, MLIR_OPERATION, MLIR_ALIAS, MLIR_HEADER)
+LONGEST_PREFIX = 400
+
+
+def sample(text: str) -> Iterator[str]:
+    """The starts of lines from all over the text, and of every line of a short one."""
+    stride = max(len(text) // 16, 1 << 16)
+    for offset in range(0, len(text), stride):
+        start = text.find("\n", offset) + 1 if offset else 0
+        stop = len(text) if len(text) <= stride else offset + (1 << 14)
+        yield from (line[: 2 * LONGEST_PREFIX] for line in text[start:stop].split("\n"))
+
+
+def may_be_prefix(prefix: str) -> bool:
+    """Whether it is not the tail of a line of code, as at the start of a fragment."""
+    return bool(prefix.strip()) and not re.search(r"(?:^|\s)%[\w.\-]+ = |\w=\{|\]\{|tensor<", prefix)

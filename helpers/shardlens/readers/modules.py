@@ -27,6 +27,8 @@ _MLIR_CONTINUED = lines.at_line_start(r"[:,<({\[]|->|loc\(|\w++ ?=|tensor<|%\w|a
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 _STRING_OR_COMMENT = re.compile(rf"{_STRING}|//.*")
 _BRACE = re.compile(rf'(?:[^"{{}}/]++|{_STRING}|//[^\n]*+|["/])*+([{{}}]|\Z)')
+_PARENTHESIS = re.compile(rf"{_STRING}|[()]")
+_LOCATION_ALIAS = lines.at_line_start(r"#[\w$.\-]++[ \t]*+=[ \t]*+loc\(")
 _LONG_STRING_BRACE = re.compile(r'(?:[^"{}]++|"(?:[^"\\]++|\\.)*+"|")*+([{}]|\Z)')
 _GROUPS = re.compile(r"(?:replica_groups|source_target_pairs|out_sharding) ?=")
 _STRAY = re.compile(rf"(?<!:)//.*|({_GROUPS.pattern})")
@@ -180,10 +182,10 @@ def _mlir_spans(text: str, start: int, earliest: int) -> list[Span]:
             break
     if end is None:
         return [*_aliases_before(text, start, earliest), (start, len(text))]
-    if re.compile(r"\s*+\)").match(text, end):
+    if text[start] == '"' and re.compile(r"\s*+\)").match(text, end):
         end = _line_end(text, text.index(")", end))
-    elif place := re.compile(rf"\s*+loc\((?:[^\"\n]|{_STRING})*\)").match(text, end):
-        end = place.end()
+    elif place := re.compile(r"\s*+loc\(").match(text, end):
+        end = _past_location(text, place.end() - 1, _line_end(text, place.end()))
     spans = [*_aliases_before(text, start, earliest), (start, end)]
     defined = {text[a:b].split("=")[0].strip() for a, b in spans[:-1]}
     has_locations = text.find("loc(#", start, end) >= 0
@@ -196,7 +198,20 @@ def _mlir_spans(text: str, start: int, earliest: int) -> list[Span]:
             break
         defined.add(name)
         end = stop
+    last = text.rfind("\n", 0, end) + 1
+    if last > start and (alias := _LOCATION_ALIAS.match(text, last, end)):
+        end = _past_location(text, alias.end() - 1, end)
     return [*spans[:-1], (start, end)]
+
+
+def _past_location(text: str, start: int, stop: int) -> int:
+    """Leaves out what follows the closing bracket, such as the end of the string that holds the module."""
+    depth = 0
+    for match in _PARENTHESIS.finditer(text, start, stop):
+        depth += (match[0] == "(") - (match[0] == ")")
+        if depth == 0:
+            return match.end()
+    return stop
 
 
 def _aliases_before(text: str, start: int, earliest: int) -> list[Span]:

@@ -26,6 +26,8 @@ def doubts(module: Module) -> Iterator[str]:
     elif module.header and module.loose:
         op = module.loose[0]
         yield f"Line {module.line(op)} lies outside every function, so a brace may be out of place."
+    elif module.header and not module.functions:
+        yield f"The module on line {module.line(module.header)} has no function, so it may be truncated."
     if gap := _GAP.search(tree.text):
         yield f"Line {tree.line(gap.end())} stands for lines that were left out, which may hold collectives."
     for op in descend(tree.ops):
@@ -37,6 +39,21 @@ def doubts(module: Module) -> Iterator[str]:
                 yield f"Line {tree.line(offsets[0])} looks like a collective, but cannot be understood and is left out."
     for function in module.functions.values():
         yield from _undefined(module, function)
+        yield from _repeated(module, function)
+
+
+def _repeated(module: Module, function: Op) -> Iterator[str]:
+    for region in (region for op in descend([function]) for region in op.regions):
+        seen: set[str] = set()
+        for op in region.ops:
+            names = re.findall(VALUE, op.results)
+            if not seen.isdisjoint(names):
+                yield (
+                    f"Line {module.line(op)} defines {names[0][:60]} again: lines may be repeated, and collectives "
+                    "with them."
+                )
+                return
+            seen.update(names)
 
 
 def _undefined(module: Module, function: Op) -> Iterator[str]:
