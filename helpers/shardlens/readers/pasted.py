@@ -71,7 +71,7 @@ def _plain_characters(text: str) -> str:
         if re.search("= ?[“”]|[\\[{(][“”]", text):
             text = re.sub("[‘’]", "'", re.sub("[“”]", '"', text))
         text = re.sub(r"(?m)│[ \t]*+$", "", text)
-    if _DOUBLED_QUOTE.search(text) and not _SINGLE_QUOTE.search(text):  # A cell of a CSV file.
+    if _DOUBLED_QUOTE.search(text, 0, 1 << 16) and not _SINGLE_QUOTE.search(text):  # A cell of a CSV file.
         text = text.replace('""', '"')
     return text
 
