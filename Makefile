@@ -19,7 +19,7 @@ PYTEST = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu $(PY) -m pytest
 WRITER = @$(PYTHON) -m tools.environment .envs/writer --pins 3.11 dev
 ON_COLAB = @$(PYTHON313) -m tools.environment .envs/colab --exactly colab
 
-.PHONY: help lab tpu test test-unit test-notebooks test-browser test-install test-colab lint notebooks figures \
+.PHONY: help lab tpu test test-unit test-notebooks test-browser test-install test-colab test-chips lint notebooks figures \
 	recordings check-recordings colab bench constraints
 
 help: ## List the targets
@@ -54,6 +54,10 @@ test-colab: ## Run the notebooks of `make colab` on Colab's package versions (Li
 	$(NEED) lab dev
 	$(ON_COLAB)
 	$(PYTEST) -n $(JOBS) --dist worksteal -m install tests/install/test_colab.py
+
+test-chips: ## Run the lessons' assertions against the TPU compiler, as on a host with 8 chips (Linux x86-64)
+	$(NEED) lab dev tpu
+	$(PYTEST) -n $(JOBS) --dist worksteal -m chips tests/notebooks/test_as_on_chips.py
 
 lint: ## Run ruff on all code and mypy on the package
 	$(NEED) lab dev
