@@ -306,8 +306,8 @@ if on_cpu:
 sl.compare(gspmd=with_gspmd, shardy=with_shardy)
 
 # %% [markdown]
-# Both give NumPy's result, and both run the plan's two collectives, which send 432 bytes. Only the Shardy module can
-# say over which axis, since GSPMD has no names. Results are always equal, rounding aside. Traffic need not be: the two
+# Both give NumPy's result, and both run the plan's two collectives, which send 432 bytes. (The name `x` is the Shardy
+# module's: GSPMD has only the groups.) Results are always equal, rounding aside. Traffic need not be: the two
 # propagate by different rules, so compare them like this when you move a real model.
 #
 # You do not need `sl.inspect` to run a module. A front end hands its text and a few options to the compiler, and gets

@@ -99,6 +99,22 @@ def test_cost_needs_a_slice_that_fits(looped):
         looped.cost("v5e:4x4")
 
 
+def test_compare_matches_groups_that_have_no_axis_names(looped):
+    bare = sl.read("%s = f32[8] all-reduce(f32[8] %x), replica_groups={{0,2,4,6},{1,3,5,7}}, to_apply=%add")
+    assert bare.collectives[0].axes is None
+    rows = str(sl.compare(named=looped, bare=bare)).splitlines()
+    assert [row.split("  ")[0] for row in rows if row.startswith("all-")] == [
+        "all-gather over tp",
+        "all-reduce over dp",
+    ]
+
+
+def test_only_a_slice_that_exists_is_suggested():
+    six = jax.make_mesh((6,), ("x",), devices=jax.devices()[:6])
+    with pytest.raises(sl.ShardlensError, match=r"has 6 devices\. Build a mesh of 8"):
+        sl.inspect(lambda x: x, jax.device_put(np.ones(6), NamedSharding(six, P("x"))), target="v5e:2x4")
+
+
 def test_compare(looped):
     once = manual(lambda x: jax.lax.psum(x, "dp"))
     lines = [" ".join(line.split()) for line in str(sl.compare(before=looped, after=once)).splitlines()]

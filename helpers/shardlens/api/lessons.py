@@ -19,7 +19,8 @@ def write_lessons(folder: str | os.PathLike[str]) -> tuple[list[Path], list[Path
             "Install the package from the workbook's checkout or repository."
         )
     destination = Path(folder).expanduser()
-    written, kept = [], []
+    written: list[Path] = []
+    kept: list[Path] = []
     try:
         destination.mkdir(parents=True, exist_ok=True)
         for lesson in lessons:

@@ -115,11 +115,11 @@ class Report(Displayed):
     def memory(self) -> Memory | None:
         """None for text that was only read: the compiler's count is not in it."""
         memory = self._build.memory() if self._build else None
-        return memory and Memory(**dataclasses.asdict(memory))
+        return Memory(**dataclasses.asdict(memory)) if memory else None
 
     def cost(self, target: str | None = None) -> Cost:
         """Estimate the time on a TPU slice such as "v5e:2x4", by default the one that the report was compiled for."""
-        devices = self.program.devices or (self.mesh and self.mesh.size)
+        devices = self.program.devices or (self.mesh.size if self.mesh else None)
         if target is None and self.target is None:
             example = Slice.parse("v5e", devices or 8)
             raise ShardlensError(f'Cost is estimated for a TPU slice. Name one: report.cost("{example}").')

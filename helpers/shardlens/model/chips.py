@@ -93,9 +93,13 @@ class Slice:
     def check_fits(self, devices: int) -> None:
         """A program must fill its slice; one of under four devices may also use part of a four-chip host."""
         if devices != self.size and not devices < self.size == 4:
+            # Other counts may be no slice that libtpu knows.
+            other = (
+                f'Use target="{self.holding(self.chip, devices)}", or build' if devices.bit_count() == 1 else "Build"
+            )
             raise ShardlensError(
                 f"The slice {self} has {self.size:,} chips, and the program's mesh has {devices:,} devices. "
-                f'Use target="{self.holding(self.chip, devices)}", or build a mesh of {self.size:,} devices '
+                f"{other} a mesh of {self.size:,} devices "
                 f"(sl.setup(devices={self.size}) simulates them)."
             )
 

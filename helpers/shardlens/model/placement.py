@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -180,8 +181,8 @@ class Layout:
         if self.values is None or self.unreduced:
             return False
         for groups in self.holders.values():
-            first, *others = [value for (position,) in groups if (value := self.values[position]) is not None] or [None]
-            if any(((other != first) & ((other == other) | (first == first))).any() for other in others):  # NaN is NaN
+            copies = [value for (position,) in groups if (value := self.values[position]) is not None]
+            if any(((a != b) & ((a == a) | (b == b))).any() for a, b in pairwise(copies)):  # NaN is NaN
                 return True
         return False
 

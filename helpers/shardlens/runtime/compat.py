@@ -126,7 +126,7 @@ class Module:
 
         self._context = mlir.make_ir_context()
         try:
-            self._module = ir.Module.parse(text, self._context)
+            self._module: Any = ir.Module.parse(text, self._context)
         except ir.MLIRError as error:
             raise ShardlensError(
                 f"JAX's MLIR parser refuses this module, so it cannot be compiled. Mend it, or use sl.read, "

@@ -188,7 +188,7 @@ def _summary(collective: Collective) -> str:
 
 def _origin(collective: Collective) -> str:
     passes = {"forward": "In the forward pass.", "backward": "In the backward pass.", "both": "Serves both passes."}
-    source = collective.source and f"From {collective.source}."
+    source = f"From {collective.source}." if collective.source else None
     return " ".join(filter(None, [source, passes.get(direction(collective)), collective.reason]))
 
 

@@ -28,7 +28,7 @@ def _nodes(canvas: Canvas, mesh: Mesh) -> dict[int, Point]:
     limit = 8 if mesh.size <= 32 else 4
     rows, columns = elided(mesh.size // across, limit), elided(across, limit)
     pitch = max(44, text_width(label(across - 1, dims[-1:]), SMALL) + 8, badge_width(mesh.size) + 26)
-    nodes = {}
+    nodes: dict[int, tuple[float, float]] = {}
     for i, down in enumerate(rows):
         for j, along in enumerate(columns):
             x, y = j * pitch, i * 48

@@ -112,8 +112,8 @@ def _chart(
         canvas.box(box, fill=palette.PAPER if place in marks else fill, stroke=stroke, line=line, radius=4)
         x, middle = box.centre
         for i, text in enumerate(lines[place]):
-            height = middle + _PITCH * (i - (len(lines[place]) - 1) / 2)
-            canvas.text(x, height, text, size=_SIZE, colour=ink, align="centre", within=box)
+            baseline = middle + _PITCH * (i - (len(lines[place]) - 1) / 2)
+            canvas.text(x, baseline, text, size=_SIZE, colour=ink, align="centre", within=box)
     return canvas
 
 

@@ -13,7 +13,7 @@ FORMAT = 1
 
 
 def _source(source: Source | None) -> dict[str, Any] | None:
-    return source and {"file": source.file, "line": source.line}
+    return {"file": source.file, "line": source.line} if source else None
 
 
 def _collective(c: Collective) -> dict[str, Any]:

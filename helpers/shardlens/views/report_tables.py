@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from shardlens.model.program import PAIRWISE, Collective, Finding, Program
 from shardlens.model.resources import Cost, Memory
@@ -178,7 +179,12 @@ def _against_first(sent: int | None, first: int | None) -> str:
 
 def comparison_blocks(columns: Mapping[str, tuple[Program, Sequence[Finding], str]]) -> list[Block]:
     programs, findings, compilers = zip(*columns.values(), strict=True)
-    traffic = [traffic_of(program.collectives) for program in programs]
+    # A module with no axis names shares the row of the same groups in one that has them.
+    named = {c.groups: c.axes for program in programs for c in program.collectives if c.groups and c.axes}
+    traffic = [
+        traffic_of(replace(c, axes=named[c.groups]) if c.axes is None and c.groups in named else c for c in collectives)
+        for collectives in (program.collectives for program in programs)
+    ]
     rows = [Row(["compiler", *compilers])]
     for kind, axes in sorted({key for one in traffic for key in one}, key=str):
         cells = [_sent_and_count(one.get((kind, axes))) for one in traffic]

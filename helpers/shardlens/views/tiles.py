@@ -63,7 +63,8 @@ def value_grid(value: np.ndarray, fill: str, cell: Cell) -> Canvas:
         parts = [value_grid(part, fill, cell) for part in value]
         return column(parts, 5) if value.ndim % 2 else row(parts, 7)
     canvas, matrix, (width, height, size) = Canvas(), np.atleast_2d(value), cell
-    ruled(canvas, Box(0, 0, width * matrix.shape[1], height * matrix.shape[0]), *matrix.shape, fill)
+    rows, columns = matrix.shape
+    ruled(canvas, Box(0, 0, width * columns, height * rows), rows, columns, fill)
     for (i, j), item in np.ndenumerate(matrix):
         canvas.label(Box(j * width, i * height, width, height), number(item), size=size)
     return canvas
