@@ -132,7 +132,7 @@ class Module:
                 f"JAX's MLIR parser refuses this module, so it cannot be compiled. Mend it, or use sl.read, "
                 f"which compiles nothing.\n{error}"
             ) from None
-        functions = [op for op in self._module.body.operations if op.operation.name == "func.func"]
+        functions: list[Any] = [op for op in self._module.body.operations if op.operation.name == "func.func"]
         main = [op for op in functions if op.sym_name.value == "main"]
         if not main:
             raise ShardlensError("The module has no function @main. Give the function to be compiled that name.")
