@@ -21,9 +21,12 @@ def explain(program: Program) -> Program:
             if key not in placed:
                 placed[key] = _place(collective.groups, program.meshes, pairs=key[1])
             mesh, axes = placed[key]
-        collective = dataclasses.replace(collective, mesh=mesh, axes=axes)
+        if (mesh, axes) != (collective.mesh, collective.axes):
+            collective = dataclasses.replace(collective, mesh=mesh, axes=axes)
         reason = reason_for(collective) if collective.flows else collective.reason
-        collectives.append(dataclasses.replace(collective, reason=reason))
+        collectives.append(
+            collective if reason == collective.reason else dataclasses.replace(collective, reason=reason)
+        )
     return dataclasses.replace(program, collectives=tuple(collectives))
 
 

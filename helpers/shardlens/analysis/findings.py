@@ -210,6 +210,8 @@ def _tell_sum(collective: Collective, parts: list[_Part], program: Program) -> t
         compiler = f"the {program.platform.upper()} compiler's" if program.platform else "this compiler's"
         other = "; the TPU compiler uses a reduce-scatter for large arrays" if program.platform == "cpu" else ""
         story += f" That is {compiler} choice{other}."
+        if program.platform == "tpu":
+            return story, f"{_SCATTER_CURE} For small arrays this compiler does even that with an all-reduce."
     return story, _SCATTER_CURE
 
 

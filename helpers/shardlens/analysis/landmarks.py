@@ -46,6 +46,11 @@ def _match(collective: Collective, by_size: dict[int, list[Landmark]], used: Cou
         if not candidates or (flow.cause == "totals" and len({c[2].source for c in candidates}) > 1):
             continue
         _, _, landmark, cause = min(candidates, key=lambda c: (c[2].primitive in ("reshape", "shard_map"), c[0], c[1]))
+        if cause == "reshard" and landmark.size != flow.fate.size:
+            # If the user had it made whole on the way here, that is the cause, wherever the compiler put the gather.
+            whole = (w for w in by_size.get(flow.fate.size or 0, ()) if w.source in landmark.made_at)
+            asked = (w for w in whole if w.primitive != "shard_map" and _cause(w, collective, flow) == "reshard")
+            landmark = next(asked, landmark)
         used[id(landmark)] += 1
         operands[i] = dataclasses.replace(operand, source=landmark.source or operand.source, backward=landmark.backward)
         gradient = landmark.backward and not landmark.recomputed
@@ -108,8 +113,6 @@ def _rank(landmark: Landmark, operand: Operand, flow: Flow) -> int | None:
         return 0
     if landmark.primitive == "reshape":
         direct = landmark.made_at[0] in flow.made_at if landmark.made_at else flow.argument == (landmark.argument or "")
-        # The compiler may put off the steps between an argument and the reshape until after the gather.
-        direct |= flow.fate.cut == "shard" and flow.argument == (landmark.argument or "")
         return 1 if direct and not landmark.backward else None
     if landmark.source == operand.source and (flow.cause in ("reshard", "reduction") or landmark.unreduced):
         return 0 if landmark.unreduced or landmark.backward == flow.of_gradient else 1

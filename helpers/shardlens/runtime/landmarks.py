@@ -65,13 +65,13 @@ def _steps(jaxpr: Any, caller: _Step | None, made: dict[Any, _Step | str]) -> It
             for inner in value if equation.primitive.name == "cond" and isinstance(value, tuple) else (value,):
                 if not hasattr(inner, "eqns"):
                     continue
-                inner = getattr(inner, "jaxpr", inner)
+                body: Any = getattr(inner, "jaxpr", inner)
                 calls = equation.primitive.name in _CALLS
-                given = zip(inner.invars, map(step.maker, equation.invars), strict=False) if calls else ()
+                given = zip(body.invars, map(step.maker, equation.invars), strict=False) if calls else ()
                 inside = {variable: maker for variable, maker in given if maker}
-                yield from _steps(inner, step, inside)
+                yield from _steps(body, step, inside)
                 returned = _Step(equation, caller, inside).maker
-                results = zip(equation.outvars, map(returned, inner.outvars), strict=False) if calls else ()
+                results = zip(equation.outvars, map(returned, body.outvars), strict=False) if calls else ()
                 made.update((variable, maker) for variable, maker in results if maker)
 
 
@@ -103,7 +103,7 @@ def _landmarks(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
         size = math.prod(after.shape) // math.prod(split)
         if size not in sizes:
             continue
-        axes, summed = None, frozenset()
+        axes, summed = None, frozenset[str]()
         if name == "reshard":
             summed = before.sharding.spec.unreduced - sharding.spec.unreduced
             old = _entries(before.sharding.spec)
@@ -142,7 +142,7 @@ def _entrances(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
     body = step.equation.params["jaxpr"]
     for operand, block in zip(step.equation.invars, body.invars, strict=False):
         size = getattr(block.aval, "size", None)
-        if size in sizes:
+        if size is not None and size in sizes:
             first = _Step(body.eqns[0], step, {}) if body.eqns else step
             yield Landmark("shard_map", first.source, "transpose(" in step.path, size, *_history(step, operand))
 

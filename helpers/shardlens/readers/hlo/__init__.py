@@ -4,6 +4,7 @@ The scanner and the linker turn text into instructions. The schedule says which 
 `transfers` counts each once, and the tracer finds out where their arrays come from and go.
 """
 
+import gc
 import re
 import warnings
 
@@ -24,6 +25,7 @@ from shardlens.readers.hlo.transfers import transfers
 __all__ = ["read_hlo"]
 
 _MOST_PROBLEMS = 3
+_SAMPLE = 1 << 18
 _PLATFORM_SIGNS = {
     "tpu": (":T(", '"tpu_custom_call"', '"scoped_memory_configs"'),
     "gpu": ('"operation_queue_id"', '"collective_backend_config"', '"__cublas', '"__cudnn', '"__triton', "kind=kInput"),
@@ -35,7 +37,20 @@ _UNPARTITIONED = re.compile(r'sharding=\{(?:devices|mesh|manual)|xla\.sdy\.|cust
 
 def read_hlo(text: str) -> Program:
     """Read one module, or a fragment of one. Warns of whatever may make the list of collectives short."""
-    module = scan(text)
+    # A large module is a million small objects, all in use to the end. Searching them for garbage doubles the time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        module = scan(text)
+        program = _read(module, text)
+        module.release()
+        return program
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _read(module: Module, text: str) -> Program:
     if not any(computation.instructions for computation in module.computations):
         cause = f" {module.problems[0]}" if module.problems else ""
         raise ShardlensError(f"This text holds no HLO instruction.{cause} Give all of `compiled.as_text()`.")
@@ -72,12 +87,18 @@ def read_hlo(text: str) -> Program:
         devices=devices.count,
         meshes=devices.meshes,
         partitioned=partitioned,
-        platform=next((name for name, signs in _PLATFORM_SIGNS.items() if any(s in text for s in signs)), None),
+        platform=_platform(text),
         input_bytes=work.input_bytes(module),
         flops=work.flops(schedule) if module.entry and partitioned and not module.problems else None,
         kernels=kernels,
         notes=tuple(notes),
     )
+
+
+def _platform(text: str) -> str | None:
+    """A compiler leaves its signs all over a module, so the two ends of a long one are enough."""
+    ends = text if len(text) <= 2 * _SAMPLE else text[:_SAMPLE] + text[-_SAMPLE:]
+    return next((name for name, signs in _PLATFORM_SIGNS.items() if any(sign in ends for sign in signs)), None)
 
 
 def _is_partitioned(module: Module, text: str) -> bool:
@@ -96,5 +117,5 @@ def _warn(problems: list[str]) -> list[str]:
     message = " ".join(
         [*distinct[:_MOST_PROBLEMS], *more, "The report may be incomplete; read the text as XLA wrote it."]
     )
-    warnings.warn(message, ShardlensWarning, stacklevel=3)
+    warnings.warn(message, ShardlensWarning, stacklevel=4)
     return [message]

@@ -88,7 +88,7 @@ class Describer:
 
 
 def _bytes(shapes: list[Array | None], share: tuple[int, int]) -> int | None:
-    whole = total(shape and shape.bytes for shape in shapes)
+    whole = total(shape.bytes if shape else None for shape in shapes)
     return None if whole is None else whole * share[0] // share[1]
 
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from shardlens.readers.hlo.syntax import Computation, Instruction
 
 _CALLS = ("fusion", "call")
-_ALIASES = ("copy", "opt-barrier", "add-dependency", "domain")
+_ALIASES = ("copy", "copy-start", "copy-done", "opt-barrier", "add-dependency", "domain")
+_PASSAGES = frozenset({*_CALLS, *_ALIASES, "get-tuple-element", "tuple", "while", "conditional"})
+"""A value may pass through these unchanged."""
 _LONGEST_PATH = 400
 """Bounds every walk, since damaged text may hold cycles."""
 
@@ -73,7 +75,7 @@ class Dataflow:
                 instruction, path = operands[0], (instruction.index or 0, *path)
             elif opcode == "tuple" and path and 0 <= path[0] < len(operands):
                 instruction, path = operands[path[0]], path[1:]
-            elif opcode in _ALIASES or opcode in ("copy-start", "copy-done"):
+            elif opcode in _ALIASES:
                 instruction = operands[0]
             else:
                 break
@@ -154,15 +156,15 @@ class Dataflow:
                         pending.append((Value(state, path, calls), loops))
             for user, number in self._direct_users(instruction, path)[:_LONGEST_PATH]:
                 opcode = user.opcode
-                if opcode == "get-tuple-element":
+                if opcode not in _PASSAGES:
+                    yield Use(user, number, value, loops)
+                elif opcode == "get-tuple-element":
                     pending.append((Value(user, path[1:], calls), loops))
                 elif opcode == "tuple":
                     pending.append((Value(user, (number, *path), calls), loops))
-                elif opcode in _ALIASES or opcode in ("copy-start", "copy-done"):
+                elif opcode in _ALIASES:
                     pending.append((Value(user, path, calls), loops))
-                elif (
-                    user.callees and opcode in (*_CALLS, "while", "conditional") and (number or opcode != "conditional")
-                ):
+                elif user.callees and (number or opcode != "conditional"):
                     if opcode == "conditional":
                         callees, number = user.callees[number - 1 : number], 0
                     else:

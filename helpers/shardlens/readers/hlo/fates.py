@@ -15,6 +15,7 @@ from shardlens.readers.hlo.transfers import done_of
 from shardlens.readers.hlo.work import is_product
 
 _MOST_USES = 96
+_FEW_USES = 16
 _MOST_CASTS = 4
 _EXTENDING = ("pad", "concatenate", "reverse", "dynamic-update-slice")
 _WHOLE = ("sort", "fft", "cholesky", "triangular-solve", "topk", "select-and-scatter", "scatter")
@@ -33,6 +34,8 @@ class Survey:
     trimmed: bool = False
     """Whether the compiler cuts padding off it."""
     returned: bool = False
+    untouched: bool = False
+    """Whether it is a gathered array on which no arithmetic has been done yet."""
     meets_gathered: bool = False
     need: tuple[Cause, Origin] | None = None
     """The first operation that could not have worked on a shard."""
@@ -71,8 +74,8 @@ class Surveyor:
         self._flow, self._schedule, self._metadata, self._whole_module = flow, schedule, metadata, whole_module
 
     def survey(self, start: Value, elements: int | None, inherited: Origin | None, *, thorough: bool) -> Survey:
-        """Unless `thorough`, stop once all of the array is known to be read. `inherited` names no real user."""
-        found = Survey(size=elements)
+        """Unless `thorough`, stop early, or once all of it is known to be read. `inherited` names no real user."""
+        found = Survey(size=elements, untouched=thorough)
         # The runs are those of the loops entered. Past a slice, or any other use that has been counted, they are 0.
         pending: deque[tuple[Value, float]] = deque([(start, 1.0)])
         seen: set[tuple[Instruction | None, int, bool]] = set()
@@ -83,7 +86,7 @@ class Surveyor:
                 if key in seen:
                     continue
                 seen.add(key)
-                if len(seen) > _MOST_USES or use.number < 0:
+                if len(seen) > (_MOST_USES if thorough else _FEW_USES) or use.number < 0:
                     found.kept = None
                     return found
                 inner = runs
@@ -112,9 +115,9 @@ class Surveyor:
             found.users.append(origin)
         if opcode == "bitcast" and runs and (size(user.shape) or 0) < (size(user.operands[0].shape) or 0):
             found.trimmed, found.size = True, size(user.shape)
-        if opcode in ELEMENTWISE and runs and len(user.operands) > 1 and not found.meets_gathered:
+        if found.untouched and opcode in ELEMENTWISE and runs:
             gathers = {self._gather_behind(operand) for operand in result.operands()[:3]}
-            found.meets_gathered = len(gathers - {None}) > 1
+            found.meets_gathered, found.untouched = len(gathers - {None}) > 1, False
         if opcode in ELEMENTWISE or opcode in REARRANGING or _only_copies(user):
             return result, runs
         if user.kind == "all-gather":

@@ -20,6 +20,7 @@ _CALLEE_KEYS = {
     "custom-call": ("called_computations",),
     "custom-call-start": ("called_computations",),
 }
+_CALLS = re.compile(rf", kind=\w++, calls=%({NAME})")
 _COMMENT = re.compile(r"/\*[^*]*+\*/")
 _MARK = re.compile(r"[,(){}\[\]]")
 _OPERAND = re.compile(rf"%?({NAME})((?:#\d{{1,9}})*+)")
@@ -29,11 +30,16 @@ def link(module: Module) -> None:
     by_name = {computation.name: computation for computation in module.computations}
     for computation in module.computations:
         named = {instruction.name: instruction for instruction in computation.instructions}
+        find = named.__getitem__
         for instruction in computation.instructions:
             opcode = instruction.opcode
-            if instruction.arguments and opcode != "parameter" and opcode != "constant":
+            if opcode == "parameter" or opcode == "constant":
+                continue
+            if arguments := instruction.arguments.replace("%", ""):
                 try:
-                    instruction.operands = [named[name] for name in instruction.arguments.replace("%", "").split(", ")]
+                    instruction.operands = (
+                        [*map(find, arguments.split(", "))] if "," in arguments else [find(arguments)]
+                    )
                 except KeyError:
                     instruction.operands = _operands(instruction, named, module)
             if opcode in _CALLEE_KEYS:
@@ -45,6 +51,11 @@ def link(module: Module) -> None:
 
 
 def _link_callees(instruction: Instruction, by_name: dict[str, Computation], module: Module) -> None:
+    plain = _CALLS.match(instruction.attributes) if instruction.opcode == "fusion" else None
+    if plain and (callee := by_name.get(plain[1])):
+        instruction.callees = (callee,)
+        callee.callers.append(instruction)
+        return
     names = [name for key in _CALLEE_KEYS[instruction.opcode] for name in instruction.words(key)]
     missing = [name for name in names if name not in by_name]
     too_few = len(names) != 2 if instruction.opcode == "while" else not names and "custom" not in instruction.opcode

@@ -1,7 +1,8 @@
 """What an instruction's metadata says: the JAX operation that it came from, its line and its pass."""
 
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from shardlens.model.source import Source, is_library
 from shardlens.readers.hlo.syntax import Instruction, Module
@@ -18,37 +19,36 @@ _FUNCTION = re.compile(r"jit\(_?(cumsum|cumprod|roll)(?:_static|_dynamic)?\)+/[^
 _ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 
-class Origin(NamedTuple):
+@dataclass(frozen=True)
+class Origin:
     path: str = ""
     """Such as "jit(loss)/transpose(jvp())/dot_general". For an argument, its name."""
     source: Source | None = None
 
-    @property
+    @cached_property
     def primitive(self) -> str:
         """Such as "dot_general"; empty if there is none."""
-        _, slash, last = (
-            self.path.rpartition("/") if self.path[-1:] != "]" else self.path.partition("[")[0].rpartition("/")
-        )
+        _, slash, last = (self.path.partition("[")[0] if self.path.endswith("]") else self.path).rpartition("/")
         # A merged collective is named like "jit(f)/(psum:transpose(jvp())/psum)".
         return last.rpartition(":")[2].removeprefix("jit(").strip("()") if slash else ""
 
-    @property
+    @cached_property
     def function(self) -> str:
         """The primitive, or the function of jax.numpy that it is part of where users know only that."""
         match = _FUNCTION.search(self.path)
         return match[1] if match else self.primitive
 
-    @property
+    @cached_property
     def is_operation(self) -> bool:
         """False for an argument, and for what only borrows the name of the loop or the shard_map around it."""
         primitive = self.primitive
         return primitive not in _CONTAINERS and "." not in primitive and (bool(primitive) or not self.path)
 
-    @property
+    @cached_property
     def gradient(self) -> bool:
         return "transpose(" in self.path and "rematted_computation" not in self.path
 
-    @property
+    @cached_property
     def backward(self) -> bool | None:
         return "transpose(" in self.path if "/" in self.path else None
 
@@ -82,15 +82,19 @@ class Metadata:
         self._frames: dict[int, Source | None] = {}
         for key, place, parent in frames:
             self._frames[int(key)] = places.get(place) or self._frames.get(int(parent) - shift)
-        self._known: dict[Instruction, Origin] = {}
+        self._known: dict[str, Origin] = {}
 
     def of(self, instruction: Instruction) -> Origin:
-        if instruction not in self._known:
-            self._known[instruction] = self._read(instruction)
-        return self._known[instruction]
+        attributes = instruction.attributes
+        if (origin := self._known.get(attributes)) is None:
+            value = instruction.attribute("metadata") or ""
+            # Many instructions differ only in what comes before their metadata.
+            key = f", metadata={value}"
+            origin = self._known[attributes] = self._known[key] = self._known.get(key) or self._read(value)
+        return origin
 
-    def _read(self, instruction: Instruction) -> Origin:
-        match = _METADATA.match(instruction.attribute("metadata") or "")
+    def _read(self, value: str) -> Origin:
+        match = _METADATA.match(value)
         if not match:
             return Origin()
         fields = {key: text or number for key, text, number in _FIELD.findall(match[0])}

@@ -70,7 +70,7 @@ def summed_loops(result: Value, callers: tuple[Instruction, ...], flow: Dataflow
 
 def _total(start: Value, loop: Instruction, flow: Dataflow) -> Path | None:
     """The one part of the loop's state into which all of `start` goes, by steps that are linear in it."""
-    pending, ends = [start], set()
+    pending, ends = [start], set[Path]()
     for _ in range(_MOST_STEPS):
         if not pending:
             return ends.pop() if len(ends) == 1 else None

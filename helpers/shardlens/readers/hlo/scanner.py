@@ -1,7 +1,6 @@
 """HLO text to computations and instructions, in one pass over its lines."""
 
 import re
-from sys import intern
 
 from shardlens.model.errors import ShardlensError
 from shardlens.readers.hlo.syntax import COLLECTIVES, NAME, Computation, Instruction, Module, without_strings
@@ -9,6 +8,11 @@ from shardlens.readers.hlo.syntax import COLLECTIVES, NAME, Computation, Instruc
 _START = rf"\s*+(ROOT\s++)?%?({NAME})\s*+=\s*+"
 _SHAPE = r"""[a-z]\w*+\[[^\]'"]*+\](?:\{[^{}]*+\})?+|(?:\(|b\(|[a-z]\w*+\[[^\]'"]*+\]\{)[^"]*?[)}](?=\s*+[a-z])|"""
 _INSTRUCTION = re.compile(rf"{_START}({_SHAPE})\s*+([a-z][a-z0-9-]++)\((?:([^()]*+)\))?(.*)", re.DOTALL)
+_PRINTED = re.compile(
+    r"  (ROOT )?%([\w.\-]++) = ([a-z]\w*+\[[\d,]*+\](?:\{[^}]*+\})?+) ([a-z][a-z0-9-]++)\(([\w%., \-]*+)\)", re.ASCII
+)
+"""Most lines are just as XLA prints an array's instruction, and this is quicker to match."""
+_PRINTED_OPENING = re.compile(r"%([\w.\-]++) \(.*\{", re.ASCII)
 _UNFINISHED = re.compile(rf"{_START}(?:$|\(|[a-z]\w*+\[[^'])")
 _COMPUTATION = re.compile(rf"\s*+(ENTRY\s++)?%?({NAME})\s*+(?:\(.*)?\{{\s*+(?://.*)?$")
 _SIGNATURE = re.compile(rf"\s*+(?:ENTRY\s++%?{NAME}|%?{NAME}\s*+\(\s*+(?:$|%?{NAME}\s*+:|\)\s*+->)|%?{NAME}\s*+$)")
@@ -52,21 +56,34 @@ class _Scanner:
         """Lines before this one have been tried as the rest of a wrapped line, and are not tried again."""
 
     def run(self) -> Module:
-        lines, match_instruction = self.lines, _INSTRUCTION.match
-        at, end = 0, len(lines)
-        while at < end:
-            line = lines[at]
-            at += 1
-            match = match_instruction(line)
-            if match is None or self.current is None or match[5] is None or not match[3]:
-                at = self._other(line, at) if line else at
+        used, current, as_printed = 0, self.current, _PRINTED.match
+        for at, line in enumerate(self.lines, 1):
+            if at <= used or not line:
+                continue
+            if current is None:
+                if opening := _PRINTED_OPENING.fullmatch(line):
+                    self.table, self.current = None, self._open(opening[1], at)
+                else:
+                    used = self._other(line, at)
+            elif match := as_printed(line):
+                root, name, shape, opcode, arguments = match.groups()
+                instruction = Instruction(name, shape, opcode, arguments, line[match.end() :], at, current)
+                current.instructions.append(instruction)
+                if root:
+                    current.marked_root = instruction
+                continue
+            elif line == "}":
+                current.closed, self.current, self.table = True, None, None
+            elif (match := _INSTRUCTION.match(line)) and match[3] and match[5] is not None:
+                self._add(match, match[5], match[6], at, current)
             else:
-                self._add(match, match[5], match[6], at, self.current)
+                used = self._other(line, at)
+            current = self.current
         self._finish()
         return self.module
 
     def _add(self, match: re.Match[str], arguments: str, attributes: str, line: int, parent: Computation) -> None:
-        instruction = Instruction(match[2], intern(match[3]), intern(match[4]), arguments, attributes, line, parent)
+        instruction = Instruction(match[2], match[3], match[4], arguments, attributes, line, parent)
         parent.instructions.append(instruction)
         if match[1]:
             parent.marked_root = instruction

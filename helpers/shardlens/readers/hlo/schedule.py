@@ -1,7 +1,7 @@
 """Which collectives run, in what order and how often: a walk from the entry through calls, loops and branches."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from shardlens.model.errors import ShardlensError
 from shardlens.model.limits import MAX_NESTING
@@ -17,7 +17,8 @@ _STARTS = COLLECTIVES | {f"{kind}-start" for kind in COLLECTIVES}
 _MOST_RUNS = 1 << 128
 
 
-class Site(NamedTuple):
+@dataclass(frozen=True)
+class Site:
     """A collective instruction, as one chain of calls reaches it."""
 
     instruction: Instruction
@@ -66,10 +67,12 @@ class Schedule:
             steps, sites, depth = [], 0, 0
             for instruction in computation.instructions:
                 if instruction.callees:
+                    inside = 0
                     for callee in instruction.callees:
-                        self._survey(callee, (*callers, computation))
-                        depth = max(depth, self._depths[callee] + 1)
-                    if inside := sum(self._sites[callee] for callee in instruction.callees):
+                        if callee not in self._depths:
+                            self._survey(callee, (*callers, computation))
+                        depth, inside = max(depth, self._depths[callee] + 1), inside + self._sites[callee]
+                    if inside:
                         steps.append(instruction)
                         sites += inside
                 elif instruction.opcode in _STARTS:

@@ -1,6 +1,7 @@
 """A module as the scanner leaves it. Attributes stay text until one is asked for, since few ever are."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -54,8 +55,8 @@ def attribute(text: str, key: str) -> str | None:
     first = pattern.search(text)
     if first is None:
         return None
-    before = text[: first.start()]
-    if '"' not in before and before.count("{") == before.count("}"):
+    before = STRING.sub("", f"{text[: first.start()]} .")  # An open string would swallow the full stop.
+    if before.endswith(" .") and before.count("{") == before.count("}"):
         return text[first.end() :]
     plain = without_strings(text)
     depth = position = 0
@@ -89,7 +90,7 @@ class Instruction:
         self.attributes = attributes
         self.line = line
         self.parent = parent
-        self.operands: list[Instruction] = []
+        self.operands: Sequence[Instruction] = ()
         self.callees: tuple[Computation, ...] = ()
         """What it runs; for a loop, the condition and then the body. A reduction's combiner does not count."""
 
@@ -111,7 +112,8 @@ class Instruction:
     @property
     def index(self) -> int | None:
         """Which parameter it is, or which element of a tuple it takes."""
-        return integer(self.arguments.strip() if self.opcode == "parameter" else self.word("index"))
+        text = self.arguments.strip() if self.opcode == "parameter" else self.word("index") or ""
+        return int(text) if len(text) < 10 and text.isdecimal() else integer(text)
 
     @property
     def kind(self) -> str | None:
@@ -149,6 +151,11 @@ class Module:
     problems: list[str] = field(default_factory=list)
     """Why the list of collectives may be short or wrong; each names its line."""
     cut_off: bool = False
+
+    def release(self) -> None:
+        """Undo the cycles between computations and instructions, so that their memory is freed at once."""
+        for computation in self.computations:
+            computation.instructions, computation.callers, computation.marked_root = [], [], None
 
     @property
     def printed(self) -> bool:

@@ -81,7 +81,7 @@ class Tracer:
         assembles = kind == "all-reduce" and bool(operand) and self._assembles(operand)  # type: ignore[arg-type]
         gathers = kind == "all-gather" or assembles
         shape = transfer.output_shapes[number] if number < len(transfer.output_shapes) else None
-        survey = Survey(None, size=shape and shape.size)
+        survey = Survey(None, size=shape.size if shape else None)
         if result:
             survey = self._surveyor.survey(result, survey.size, inherited, thorough=gathers)
         if operand and shape and shape.size and (unpadded := self._unpadded(operand)):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 
 from shardlens.model.traffic import total
 from shardlens.readers.hlo.schedule import Schedule, times
@@ -25,7 +26,7 @@ def input_bytes(module: Module) -> int | None:
     if not module.entry or not module.entry.closed:
         return None
     parameters = (i for i in module.entry.instructions if i.opcode == "parameter")
-    return total(leaf and leaf.bytes for parameter in parameters for leaf in leaves(parse_shape(parameter.shape)))
+    return total(leaf.bytes if leaf else None for i in parameters for leaf in leaves(parse_shape(i.shape)))
 
 
 def kernels(calls: list[Instruction]) -> tuple[str, ...]:
@@ -43,26 +44,30 @@ def kernels(calls: list[Instruction]) -> tuple[str, ...]:
 def flops(schedule: Schedule) -> int | None:
     """A conditional counts as its dearest branch."""
     known: dict[Computation, int | None] = {}
-
-    def inside(computation: Computation) -> int | None:
-        if computation not in known:
-            known[computation] = total(of(i) for i in computation.instructions if i.callees or i.opcode in _PRODUCTS)
-        return known[computation]
-
-    def of(instruction: Instruction) -> int | None:
-        if not instruction.callees:
-            return _product_flops(instruction) if is_product(instruction) else 0
-        parts = [inside(callee) for callee in instruction.callees]
-        if instruction.opcode == "conditional":
-            return None if None in parts else max(part or 0 for part in parts)
-        return total(part != 0 and times(part, schedule.runs(instruction, i)) for i, part in enumerate(parts))
-
-    return total(times(inside(root), count) for root, count in schedule.roots.items())
+    return total(times(_inside(root, schedule, known), count) for root, count in schedule.roots.items())
 
 
-def _sizes(text: str) -> list[int] | None:
+def _inside(computation: Computation, schedule: Schedule, known: dict[Computation, int | None]) -> int | None:
+    if computation not in known:
+        parts = [_of(i, schedule, known) for i in computation.instructions if i.callees or i.opcode in _PRODUCTS]
+        known[computation] = total(parts) if parts else 0
+    return known[computation]
+
+
+def _of(instruction: Instruction, schedule: Schedule, known: dict[Computation, int | None]) -> int | None:
+    if not instruction.callees:
+        return _product_flops(instruction) if is_product(instruction) else 0
+    if instruction.opcode == "fusion":
+        return _inside(instruction.callees[0], schedule, known)
+    parts = [_inside(callee, schedule, known) for callee in instruction.callees]
+    if instruction.opcode == "conditional":
+        return None if None in parts else max(part or 0 for part in parts)
+    return total(part != 0 and times(part, schedule.runs(instruction, i)) for i, part in enumerate(parts))
+
+
+def _sizes(text: str) -> tuple[int, ...] | None:
     shape = next(iter(leaves(parse_shape(text))), None)
-    return None if shape is None or shape.size is None else [dim or 0 for dim in shape.dims]
+    return None if shape is None or shape.size is None else tuple(dim or 0 for dim in shape.dims)
 
 
 def _product_flops(product: Instruction) -> int | None:
@@ -72,7 +77,9 @@ def _product_flops(product: Instruction) -> int | None:
     if left is None or right is None or result is None:
         return None
     if product.opcode == "convolution":
-        return _convolution_flops(product, left, right, result)
+        window = (product.attribute("window") or "").partition("}")[0]
+        labels = _LABELS.match(product.attribute("dim_labels") or "")
+        return _convolution_flops(labels.groups(), window, left, right, result) if labels else None
     if product.opcode in ("dot", "scaled-dot"):
         contracted = product.numbers("lhs_contracting_dims")
     elif match := _CONTRACTED.search(product.attributes):
@@ -84,15 +91,13 @@ def _product_flops(product: Instruction) -> int | None:
     return 2 * math.prod(result) * math.prod(left[dim] for dim in set(contracted))
 
 
-def _convolution_flops(product: Instruction, left: list[int], right: list[int], result: list[int]) -> int | None:
+@lru_cache(maxsize=256)
+def _convolution_flops(labels: tuple[str, ...], window: str, *shapes: tuple[int, ...]) -> int | None:
     """The TPU compiler writes matrix products as convolutions, whose padding and holes cost nothing."""
-    labels = _LABELS.match(product.attribute("dim_labels") or "")
-    if not labels or [len(part) for part in labels.groups()] != [len(left), len(right), len(result)]:
+    if list(map(len, labels)) != list(map(len, shapes)):
         return None
-    image, kernel, out = (
-        dict(zip(*pair, strict=True)) for pair in zip(labels.groups(), (left, right, result), strict=True)
-    )
-    fields = dict(re.findall(r"(?<!\w)(\w+)=([-\dx_]+)", (product.attribute("window") or "").partition("}")[0]))
+    image, kernel, out = (dict(zip(*pair, strict=True)) for pair in zip(labels, shapes, strict=True))
+    fields = dict(re.findall(r"(?<!\w)(\w+)=([-\dx_]+)", window))
 
     def field(name: str, label: str, default: int) -> int:
         values = fields.get(name, "").split("x")
