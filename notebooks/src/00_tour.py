@@ -65,7 +65,7 @@ sl.show(x=x_split, w=w_split)
 #
 # ## 1. `pmap`: one slice for each device
 #
-# The oldest style is like `vmap`, but each slice of the first dimension goes to a device of its own. You write what one
+# The oldest style is like a loop over the first dimension, with each turn on a device of its own. You write what one
 # device does, and you call the all-reduce yourself, as `psum`.
 
 
@@ -81,7 +81,8 @@ assert all(np.array_equal(copy, expected) for copy in np.asarray(y_pmap))
 sl.show(y_pmap)
 
 # %% [markdown]
-# Every device has the answer, but `pmap` hands back all eight copies, stacked in an array of shape `(8, 2, 2)`.
+# Every device has the answer, but `pmap` stacks the eight results in one array of shape `(8, 2, 2)`. It does not know
+# that they are equal, so to JAX that is one copy of a larger array.
 #
 # What did the devices do? `sl.inspect` compiles a function without running it, and reports the collectives in the
 # compiled program.
@@ -91,7 +92,8 @@ pmap_report = sl.inspect(with_pmap, x.T, w)
 pmap_report
 
 # %% [markdown]
-# One all-reduce, among all eight devices, of a 2 × 2 array, with the line of code that caused it.
+# One all-reduce, among all eight devices, of a 2 × 2 array, with the line of code that caused it. The heading names the
+# compiler, XLA.
 #
 # ## 2. `shard_map`: your code sees one shard
 #
@@ -197,6 +199,8 @@ for report in reports.values():
 sl.compare(**reports)
 
 # %% [markdown]
+# None has a *finding*, which is traffic that looks wasted.
+#
 # | Style | Your code sees | Who asks for the collective |
 # |---|---|---|
 # | `pmap` | one slice | you, with `psum` |

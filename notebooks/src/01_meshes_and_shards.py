@@ -86,6 +86,9 @@ for shard in by_rows.addressable_shards:
 # %% [markdown]
 # To your code, `by_rows` is still one array. Its shape is that of the whole, the **global shape**, and arithmetic on it
 # gives what it would give on one device. A sharding says where the numbers are. It does not change what they are.
+#
+# (A few operations, such as `by_rows[0]`, raise a `ShardingTypeError` to ask where their result should go.
+# [Lesson 6](06_explicit_sharding.ipynb) answers that. To look at values until then, use `np.asarray(by_rows)`.)
 
 # %%
 assert np.array_equal(2 * by_rows, 2 * numbers)
@@ -409,8 +412,9 @@ sl.tally("01")
 # - The spec decides which place in the mesh gets a shard, and the mesh decides which device stands there.
 # - A dimension must divide evenly. If you pad it, keep a mask.
 #
-# In JAX's documentation: [Distributed arrays and automatic parallelization](https://docs.jax.dev/en/latest/parallel.html)
-# and [`jax.sharding`](https://docs.jax.dev/en/latest/jax.sharding.html).
+# In JAX's documentation:
+# [Distributed arrays and automatic parallelization](https://docs.jax.dev/en/latest/parallel.html) and
+# [`jax.sharding`](https://docs.jax.dev/en/latest/jax.sharding.html).
 #
 # One thing went by without comment: `by_rows.sum()` added up numbers that lay on four different devices. They must have
 # talked to each other. [Lesson 2](02_collectives.ipynb) shows how.

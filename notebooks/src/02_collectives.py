@@ -294,7 +294,7 @@ sl.show(all_reduce)
 #
 # Wherever this workbook says that a program *sends* so many bytes, it means this count, for one device on a ring. (For
 # an all-to-all it leaves out the pieces that a device only passes along for others, which is why the player's links
-# carried more.)
+# carried more. And where permutes leave some devices out, a program's total is the busiest device's.)
 #
 # **Predict.** Four devices each hand in a block of 1 MiB. Rank the five by the bytes that they send.
 
@@ -511,7 +511,8 @@ sl.tally("02")
 # - An all-reduce is a reduce-scatter and then an all-gather.
 # - Programs with the same result can send very different amounts. `sl.inspect` tells you which you have written.
 #
-# In JAX's documentation: the [collectives tutorial](https://docs.jax.dev/en/latest/notebooks/shard_map.html#collectives-tutorial)
-# and the [parallel operators of `jax.lax`](https://docs.jax.dev/en/latest/jax.lax.html#parallel-operators).
+# In JAX's documentation: the
+# [collectives tutorial](https://docs.jax.dev/en/latest/notebooks/shard_map.html#collectives-tutorial) and the
+# [parallel operators of `jax.lax`](https://docs.jax.dev/en/latest/jax.lax.html#parallel-operators).
 #
 # Next, [lesson 3](03_pmap.ipynb) puts the all-reduce to work in a training step, with `pmap`.

@@ -48,10 +48,10 @@ print("outside:", jax.typeof(extended))
 sl.show(extended)
 
 # %% [markdown]
-# `jax.typeof` gives an array's element type and shape. Inside, the leading axis is **gone**: a row has shape `(2,)`,
-# not `(1, 2)`. On the way out, `pmap` stacks the four results along a new leading axis and leaves each where it was
-# computed. The result is an ordinary sharded array, like those of [lesson 1](01_meshes_and_shards.ipynb), on a mesh of
-# one axis. `axis_name` is the name of that axis.
+# `jax.typeof` gives an array's element type and shape. (On `pmap`'s mesh it leaves out the `@i` that the picture has.)
+# Inside, the leading axis is **gone**: a row has shape `(2,)`, not `(1, 2)`. On the way out, `pmap` stacks the four
+# results along a new leading axis and leaves each where it was computed. The result is an ordinary sharded array, like
+# those of [lesson 1](01_meshes_and_shards.ipynb), on a mesh of one axis. `axis_name` is the name of that axis.
 #
 # "inside" was printed once, not four times. JAX **traces** the function: it runs your Python once, on a stand-in that
 # has a shape and no values, and records one program. Every device then runs that same program on its own data.
@@ -92,12 +92,10 @@ assert own[0] == 3 and summed[0].tolist() == [16, 20] and averaged[0].tolist() =
 sl.show(row_sum=own, psum=summed, pmean=averaged)
 
 # %% [markdown]
-# `row.sum()` adds **within** a device: 1 + 2 = 3. `psum` adds **across** devices and keeps the shape: `[16, 20]`. To
-# add up all eight numbers you need both, and `psum(row.sum(), "i")` is the cheaper order, since it sends one number
-# where `psum(row, "i").sum()` sends a row.
+# As in lesson 2, `row.sum()` adds within a device, to 3, and `psum` across devices, to `[16, 20]`.
 #
-# All four devices hold the same `psum`, and `pmap` has stacked the four copies regardless. That is why you see
-# `loss[0]` all over old training loops. It is not free: JAX does not know that the copies are equal, so it sends device
+# All four devices hold the same `psum`, and `pmap` has stacked the four results regardless. That is why you see
+# `loss[0]` all over old training loops. It is not free: JAX does not know that they are equal, so it sends device
 # 0's to all the others. With `out_axes=None` you get one replicated array, and nothing more is sent.
 #
 # ## A data-parallel step
@@ -333,7 +331,8 @@ print(np.round(np.asarray(from_vmap), 3))
 # all-reduces at all?
 #
 # Here is what that program did with the result of each `pmap`, rebuilt on a mesh. `axis_index` is a device's position
-# along an axis, and `a.at[i].set(b)` is a copy of `a` with `b` at index `i`.
+# along an axis, and `a.at[i].set(b)` is a copy of `a` with `b` at index `i`. A report's `run()` runs the compiled
+# program on the arguments that were inspected.
 
 # %%
 grid = jax.make_mesh((2, 2), ("outer", "inner"), axis_types=(AxisType.Auto,) * 2)
@@ -441,6 +440,7 @@ sl.exercise("03-replica-groups").check(groups)
 # ### Exercise 3.4: More rows than devices
 # `table` has shape `(24, 2)`. Write `centre`, which subtracts from each column its mean over all 24 rows, and returns
 # shape `(24, 2)`. Do the work in a `pmap` over four devices, with a `psum` or a `pmean`. A device may send 12 bytes.
+# The check runs your function under `jax.jit`, so use `jnp` in it and not `np`.
 
 
 # %% tags=["exercise"]
@@ -487,7 +487,8 @@ chatty
 
 # %% [markdown]
 # A device sends 192 bytes. Write `quiet_step`, a pmapped function with the same arguments and the same result as
-# `chatty_step`, in which a device sends at most 48.
+# `chatty_step`, in which a device sends at most 48. It must still take one microbatch at a time, with `jax.lax.map` or
+# `jax.lax.scan`.
 
 
 # %% tags=["exercise"]

@@ -277,8 +277,9 @@ print(casting.run())
 #
 # Every device runs the same program. For them to do different things, that program needs to know where it is.
 # `jax.lax.axis_index("x")` is the device's position along `x`, and varies over `x`. It has no value while the body is
-# traced, so use it in arithmetic, indexing or `jnp.where`, and not in a Python `if`. `jax.lax.axis_size("x")` is the
-# number of devices along `x`, and is a plain Python integer.
+# traced, so use it in arithmetic, as an index or in `jnp.where`. It cannot steer a Python `if`, or be the bound of a
+# slice, since shapes are fixed: use a mask there. `jax.lax.axis_size("x")` is the number of devices along `x`, and is a
+# plain Python integer.
 #
 # **Predict.** Each device of the grid returns `10 * x + y` for its own position. Which device holds 10?
 
@@ -738,6 +739,9 @@ sl.show(tokens=tokens, choices=choices)
 # with a row for each expert and a fixed number of seats in a row, the **capacity**. Empty seats hold zero. A token's
 # seat is the number of earlier tokens on its device that chose the same expert.
 #
+# Two short forms appear below. A single spec in `in_specs` serves every argument. And without `tiled=True`,
+# `all_to_all` wants exactly one row for each device, which the outbox has.
+#
 # **Predict.** With a capacity of 2, what is in device 0's outbox? After the `all_to_all`, which tokens has expert 0?
 
 
@@ -775,7 +779,8 @@ routing
 # %% [markdown]
 # The compiler lists an outbox as its four rows. Each `all_to_all` sends three of them, 24 bytes, empty seats included.
 # So the capacity is a trade. More seats cost more bytes, and with too few, some tokens get no seat. Our choices
-# happened to fit. Exercise 4.9 deals with those that do not.
+# happened to fit. Exercise 4.9 deals with those that do not. There you need to know that an index out of range is no
+# error in JAX: a write to it is dropped, and a read gives the last item.
 #
 # ## Exercises for part 2
 #

@@ -108,8 +108,8 @@ sl.show(x=x, result=column_sums(x))
 # %%
 CASES = [
     (P("dp", None), P(None, "tp")),  # Only the outer dimensions are split.
-    (P("dp", "tp"), P("tp", None)),  # The contracted dimension is split alike in both.
-    (P("dp", None), P("tp", None)),  # It is split in b alone.
+    (P("dp", None), P("tp", None)),  # The contracted dimension is split in b alone.
+    (P("dp", "tp"), P("tp", None)),  # It is split alike in both.
 ]
 
 for a_spec, b_spec in CASES:
@@ -119,13 +119,13 @@ for a_spec, b_spec in CASES:
 
 # %% [markdown]
 # 1. Each device has whole rows of `a` and whole columns of `b`, so it computes its block of the result alone.
-# 2. Each device has half of every dot product. An all-reduce adds the halves, and its size is that of the *result*.
-# 3. The operands do not line up, so one has to change. The compiler could slice `a` to match, which is case 2. Here it
+# 2. The operands do not line up, so one has to change. The compiler could slice `a` to match, which is case 3. Here it
 #    gathers `b`, which is much smaller than the result.
+# 3. Each device has half of every dot product. An all-reduce adds the halves, and its size is that of the *result*.
 #
-# The first two follow from the shardings. The third is a *choice*, and it can change with the shapes, the compiler and
-# its version. Reports in this lesson are the CPU compiler's unless they say otherwise. Try other cases here: what
-# happens when both operands want `dp` for their outer dimension?
+# The first and the third follow from the shardings. The second is a *choice*, and it can change with the shapes, the
+# compiler and its version. Reports in this lesson are the CPU compiler's unless they say otherwise. Try other cases
+# here: what happens when both operands want `dp` for their outer dimension?
 
 # %%
 sl.widgets.matmul(x=P("dp", "tp"), w=P("tp", None))
@@ -147,7 +147,8 @@ sl.assert_traffic(double_report, {"all-gather@tp": 1}, allow_findings=True)
 double_report
 
 # %% [markdown]
-# Dropping `tp` from the spec costs an all-gather over `tp`.
+# Dropping `tp` from the spec costs an all-gather over `tp`. (A report adds a **finding** where traffic looks wasted,
+# and `assert_traffic` fails on one unless you allow it. A finding is a suggestion: here we asked for the gather.)
 #
 # `out_shardings` is also how to create an array that is too large for one device, such as a model's weights. A function
 # with no array arguments has no data to follow, but told where its result goes, each device computes just its own
@@ -247,9 +248,9 @@ assert re.search(r"f32\[2,6\]\S* all-reduce\(", layer_report.stages["partitioned
 
 # %% [markdown]
 # After propagation the `dot` is still `f32[4,6]`, and has a `sharding`. Its rows took `dp` from the rows of `x`. `tp`
-# was on the contracted dimension, so the result is replicated over it. Older compilers write that as
+# was on the contracted dimension, so the result is replicated over it. JAX 0.10 writes that as
 # `devices=[2,1,2]<=[4] last_tile_dim_replicate`: rows cut in 2, columns in 1, and 2 copies.
-# ([Lesson 9](09_mlir_without_jax.ipynb) reads this form in full.)
+# ([Lesson 9](09_mlir_without_jax.ipynb) reads this form in full.) Later versions write `[{'dp'}, {}]`.
 #
 # After partitioning every shape is one device's: `f32[2,4]` times `f32[4,6]` gives `f32[2,6]`. That is only half of
 # each dot product, so an `all-reduce` follows, before the `tanh`. It is the `shard_map` body that you would have
@@ -317,7 +318,8 @@ sl.compare(free=free_report, steered=steered_report)
 # %% [markdown]
 # An all-to-all turns the batch from rows to columns, and an all-reduce finishes the product: the same result, in the
 # same place, for under a seventh of the bytes. A constraint changes where the work is done, and, rounding aside, not
-# its result.
+# its result. The finding says that even this could be cheaper: each device keeps a quarter of the sum, so a
+# reduce-scatter would do.
 #
 # Note that `None` in a constraint is an order too: "do not split this dimension". To leave a dimension to the compiler,
 # write `P.UNCONSTRAINED`.
@@ -433,7 +435,8 @@ sl.exercise("05-read-shardy").check(argument_spec)
 # ### Exercise 5.3: Read HLO
 #
 # This line is from a partitioned program on `mesh`; `dimensions` is the dimension that it gathers along. Over which
-# mesh axis does it run? What is the shape of `%param`? How many bytes does each device send?
+# mesh axis does it run? What is the shape of `%param`? How many bytes does each device send? Give a string, a tuple and
+# a number.
 #
 # ```
 # %all-gather = f32[8,6]{1,0} all-gather(%param), replica_groups={{0,2},{1,3}}, dimensions={0}

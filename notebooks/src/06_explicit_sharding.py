@@ -179,6 +179,9 @@ sl.show(copied=copied, scattered=scattered)
 #
 # The type fixes where the result ends up. The route is still the compiler's: the CPU's compiler serves both with an
 # all-reduce, and slices afterwards. Here it is beside the TPU's, on matrices large enough for that one to care.
+#
+# `target="v5e:2x2"` compiles for four TPU chips of the kind v5e, and needs none. It uses the TPU compiler, libtpu,
+# which `make tpu` installs. Without it you get a recording of this very program, so you cannot change the shapes.
 
 # %% tags=["nbval-ignore-output"]
 big = [jax.ShapeDtypeStruct((2048, 2048), jnp.float32, sharding=each.sharding) for each in (tiles, w)]
@@ -330,7 +333,8 @@ running_report
 # ### Manual inside Explicit
 #
 # Inside `shard_map` the axes are of the third type, **Manual**. On an Explicit mesh it needs no `in_specs`, as the
-# arguments' types say how they are split. With `axis_names` it takes over only some axes, and the rest stay Explicit.
+# arguments' types say how they are split. If you do give them and they differ, that is an error, and not the silent
+# gather of lesson 4. With `axis_names` it takes over only some axes, and the rest stay Explicit.
 #
 # **Predict.** `tiles` is `float32[4@dp,4@tp]`. What is its type in a body that is Manual over `dp` only?
 
@@ -349,7 +353,8 @@ print("outside:", jax.typeof(swapped))
 
 # %% [markdown]
 # One type shows both views. Along `dp` the body has a block of 2 rows, which varies between devices: `{V:dp}`. Along
-# `tp` it still sees all 4 columns, split `@tp`.
+# `tp` it still sees all 4 columns, split `@tp`. (Beware of JAX 0.10 here: it gathers those columns to run this body.
+# Later versions do not.)
 #
 # A mesh can also mix axis types for good, with `axis_types=(AxisType.Explicit, AxisType.Auto)`. Types then show the
 # Explicit axis only, and the compiler looks after the other.
@@ -451,7 +456,8 @@ sl.exercise("06-sort-columns").check(sort_columns)
 # ### Exercise 6.6: Change style for one step
 #
 # `x` is `float32[16@dp,16@tp]`. Return `x - jnp.roll(x, 1, axis=0)` with the same type. Explicit axes refuse to roll a
-# split dimension, and resharding costs too much: your budget is 32 bytes, one row of a shard.
+# split dimension, and resharding costs too much: your budget is 32 bytes, one row of a shard. If you use `shard_map`,
+# make both axes Manual.
 
 
 # %% tags=["exercise"]

@@ -136,9 +136,9 @@ print("forward:", v, "->", shifted.run())
 sl.show(output_cotangent=tens, v_cotangent=unshifted.run())
 
 # %% [markdown]
-# 20. That number was used on device 1, so device 1 knows its gradient, and sends it back. The transpose of a `ppermute`
-# is a `ppermute` with each pair reversed. An `all_to_all` only moves numbers too, so its transpose is the `all_to_all`
-# that undoes it, with `split_axis` and `concat_axis` swapped.
+# It is 20. That number was used on device 1, so device 1 knows its gradient, and sends it back. The transpose of a
+# `ppermute` is a `ppermute` with each pair reversed. An `all_to_all` only moves numbers too, so its transpose is the
+# `all_to_all` that undoes it, with `split_axis` and `concat_axis` swapped.
 #
 # ### A gather comes back as a reduce-scatter
 #
@@ -503,7 +503,7 @@ sl.exercise("07-how-many-times").check(factors)
 # The forward pass is case 3 of lesson 4, `psum_scatter(a_columns @ b_rows, "x", tiled=True)`. `a` is `(8, 16)` with
 # spec `P(None, "x")`, `b` is `(16, 4)` with spec `P("x", None)`, and the result is `(8, 4)` with spec `P("x", None)`.
 #
-# Write its backward pass by hand. Given the result's cotangent `d`, return the cotangents of
+# Write its backward pass by hand, with no `grad` or `vjp`. Given the result's cotangent `d`, return the cotangents of
 # `a` and `b`, each sharded like its value. On one device they would be `d @ b.T` and `a.T @ d`. A device may send 96
 # bytes.
 

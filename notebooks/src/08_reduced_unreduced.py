@@ -79,8 +79,7 @@ sl.show(u)
 # `np.asarray(u)` raises, since the value is nowhere yet, but `u.addressable_data(0)` gives the first device's term. To
 # take the sum, reshard to a spec without the mark.
 #
-# **Predict.** What does each of the two lines of `product` send? (`sl.assert_traffic` raises unless a program runs
-# exactly the collectives listed, so `{}` means none.)
+# **Predict.** What does each of the two lines of `product` send?
 
 
 # %%
@@ -136,10 +135,11 @@ attempt(
 # each device would add its own 1, giving 23 for 22. Nor is `u * u`, since 1 + 400 is not 441, nor `tanh`. So **a sum
 # must be finished before the next nonlinear operation**, and JAX refuses rather than communicate behind your back.
 #
-# The surprise is `2 * u`, which is linear. JAX wants the other factor to have a type that we meet next. Being linear
-# is necessary but not enough, since each operation also needs a rule in JAX: `-u` works on 0.12 and not on 0.10, and a
+# The surprise is `2 * u`, which is linear. JAX wants the other factor to have a type that we meet next. Being linear is
+# necessary but not enough, since each operation also needs a rule in JAX: `-u` works on 0.12 and not on 0.10, and a
 # matrix product takes no unreduced operand on either. Addition is the one that matters: add up many partial results,
-# then pay for one all-reduce.
+# then pay for one all-reduce. Add them with `+`: before 0.12, `jnp.stack` accepts unreduced arrays and gives wrong
+# numbers, twice too large on `pair`.
 #
 # ## Reduced: asking for an unreduced gradient
 #
@@ -229,7 +229,9 @@ attempt(
 
 # %% [markdown]
 # A matrix product takes a reduced operand, and that is its usual job. Reduced times unreduced is the scaling that was
-# refused above. For the last two, such as adding a bias, use an unmarked copy: `jax.reshard(r, P())` is free.
+# refused above. To double `u`, mark the 2 as reduced. For the last two, such as adding a bias, use an unmarked copy,
+# `jax.reshard(r, P())`. That is free going forward, but the copy's gradient is summed at once, on every trip if it is
+# in a loop.
 #
 # ## Every reshard, and its price
 #
@@ -285,10 +287,10 @@ sl.assert_traffic(scatter_report, {"reduce-scatter@i": 1})
 scatter_report
 
 # %% [markdown]
-# Try any pair below, this time on four devices, and watch what happens to the values on each device.
-#
 # On a mesh of several axes, read the table once for each axis. Avoid one combination: do not finish a sum over one
 # axis and open a sum over another in the same `reshard`. JAX 0.12 refuses that, and 0.10 crashes the kernel.
+#
+# Try any pair below, this time on four devices, and watch what happens to the values on each device.
 
 # %%
 sl.widgets.reshard(source="unreduced", to="replicated")
@@ -604,10 +606,10 @@ sl.assert_traffic(once_report, {"all-reduce@i": 1}, max_bytes=3 * 1024)
 once_report.timeline()
 
 # %% [markdown]
-# One all-reduce, outside both loops: 3 KiB in place of 24, for the same gradient with the same sharding. It is no
-# longer even part of the backward pass, but a line that we wrote after it. `loss` did not change at all, since the mark
-# travels with the weights. (Return each microbatch's loss as well, and an all-reduce of that one number appears in the
-# loop.)
+# One all-reduce, outside both loops: 3 KiB in place of 24 (each picture has its own scale), for the same gradient with
+# the same sharding. It is no longer even part of the backward pass, but a line that we wrote after it. `loss` did not
+# change at all, since the mark travels with the weights. (Return each microbatch's loss as well, and an all-reduce of
+# that one number appears in the loop.)
 #
 # **Predict.** The TPU compiler found the MLP's saving by itself. Will it find this one?
 

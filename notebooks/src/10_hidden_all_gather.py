@@ -221,6 +221,25 @@ sl.compare(before=before, after=after)
 # %% [markdown]
 # 3 MiB in place of 384, whatever the offset.
 #
+# Now that you know the algorithm, you can ask whether the compiler has it under another name. It does. Indexing with an
+# *array* of positions is a different operation from `dynamic_slice`, and its rule is this very one.
+
+
+# %% tags=["nbval-ignore-output"]
+def read_by_index(table, offset):
+    window = table.ravel()[offset + jnp.arange(SIZE)]  # For a window that lies inside the table.
+    return jax.lax.with_sharding_constraint(window, NamedSharding(mesh, P()))
+
+
+by_index = sl.inspect(read_by_index, table, offset, target="v5e:2x2")
+
+sl.assert_traffic(by_index, {"all-reduce@x": 1}, max_bytes=3 * MiB)
+sl.compare(shard_map=after, by_index=by_index)
+
+# %% [markdown]
+# The same traffic from one line, though it looks up each number on its own, where a slice copies one stretch. So **try
+# another spelling first**, and keep `shard_map` for when there is none.
+#
 # ## Three more cases
 #
 # The method is always the same. Compile at the real size. Find the line that sends the most. Ask what the *least* is
@@ -289,7 +308,7 @@ def gated(x, gate_and_up):
 activations = shaped((512, 256), P())
 side_by_side = sl.inspect(gated, activations, shaped((256, 2048), P(None, "x")))
 
-assert side_by_side.sent_bytes > 2 * MiB
+assert side_by_side.sent_bytes >= MiB
 sl.show(side_by_side)
 
 # %% [markdown]
@@ -445,19 +464,19 @@ def best_three(scores):
 sl.exercise("10-three-best").check(best_three)
 
 # %% [markdown]
-# ### Exercise 10.4: A running total on any compiler
+# ### Exercise 10.4: Say what the compiler cannot know
 #
-# Cure the suspect with the alibi, so that it no longer depends on the compiler. `values` has the shape `(64, 8)` and
-# the spec `P("x")`. Return `jnp.cumsum(values, axis=0)`, with the same spec, and send at most 192 B, where the CPU
-# compiler sends 1,536 B.
+# `values` has the shape `(64, 8)` and the spec `P("x")`. Return `jnp.roll(values, shift, axis=0)`, with the same spec.
+# `shift` is an argument, so the compiler allows for any value, and sends more than the whole array. But you know that
+# it is 0, 1, 2 or 3. Your budget is 96 B.
 
 
 # %% tags=["exercise"]
-def total_so_far(values):
+def delayed(values, shift):
     return ...
 
 
-sl.exercise("10-running-total").check(total_so_far)
+sl.exercise("10-a-short-delay").check(delayed)
 
 # %% [markdown]
 # ### Exercise 10.5: Write the test
@@ -469,8 +488,7 @@ sl.exercise("10-running-total").check(total_so_far)
 
 
 # %% tags=["exercise"]
-def guard(report):
-    return ...
+def guard(report): ...
 
 
 sl.exercise("10-write-the-test").check(guard)
@@ -482,10 +500,11 @@ sl.tally("10")
 # ## Recap
 #
 # - Where the compiler has no rule for an operation along a sharded dimension, it gathers. The values stay right.
-# - The usual suspects are a slice or an update at a traced offset, a shape that stops dividing, and a split or reshape
-#   that cuts across shards.
+# - The usual suspects are `dynamic_slice` and `dynamic_update_slice` along a sharded dimension, a shape that stops
+#   dividing, and a split or reshape that cuts across shards.
 # - A `ShapeDtypeStruct` lets you compile at the real size, and `target=` for the real hardware.
-# - A constraint does not supply a missing algorithm. Change the shapes or the layout, or write it in `shard_map`.
+# - A constraint does not supply a missing algorithm. Change the spelling, the shapes or the layout, or write it in
+#   `shard_map`.
 # - Pin the traffic in a test, and see that test fail once.
 #
 # In JAX's documentation: [`shard_map`](https://docs.jax.dev/en/latest/notebooks/shard_map.html) and

@@ -359,9 +359,10 @@ assert set(targets) == {1, 3}
 print("device 0 sends to", targets)
 
 # %% [markdown]
-# A product runs while hops are under way. And device 0 sends to both of its neighbours, so the compiler uses the ring
-# in both directions, as you will in exercise 11.4. (`report.cost` adds up collectives as if they ran one after another,
-# so it overstates the time of hops that run side by side like these.)
+# There are two products where we had four, because the compiler multiplies two blocks at a time. The first runs while
+# two hops are under way. And device 0 sends to both of its neighbours, so the compiler uses the ring in both
+# directions, as you will in exercise 11.4. (`report.cost` adds up collectives as if they ran one after another, so it
+# overstates the time of hops that run side by side like these.)
 #
 # So look at the report before you write a ring by hand. The compiler does this for some shapes and not for others, and
 # a ring of your own is for the cases that it misses.
@@ -402,10 +403,10 @@ assert 2 * 1024**3 / on_one < PEAK / 10
 #   adds no arithmetic units.
 # - **There are no links.** A collective is a copy from memory to memory, done by those same cores, so there is no
 #   separate hardware to overlap with, and no line or ring.
-# - **The balance is another.** A chip's arithmetic is faster by the factor on the last line, and its links are
+# - **The balance is different.** A chip's arithmetic is faster by the factor on the last line, and its links are
 #   only about as fast as an ordinary computer's memory. Traffic that is lost in the noise here can be most of a step
 #   there.
-# - **The compiler is another.** It chooses other collectives, and may not even send the same bytes.
+# - **The compiler is different.** It chooses other collectives, and may not even send the same bytes.
 #
 # **Predict.** That last one can spoil an estimate too. We gather 32 MiB again, as bfloat16. What does a device send?
 

@@ -147,8 +147,8 @@ def sum_kernel(x_ref, out_ref, inbox, send_sem, recv_sem):
 
 # %% [markdown]
 # `shard_map` runs the kernel on every device of the mesh. It cannot see what a kernel does to its values, hence
-# `check_vma=False`. The `collective_id` picks one of the chip's barrier semaphores; leave it out, and Pallas puts a
-# barrier of its own before the kernel.
+# `check_vma=False`. The `collective_id` picks one of the chip's barrier semaphores; leave out both it and `meet`, and
+# Pallas puts a barrier of its own before the kernel.
 
 
 # %%
@@ -402,7 +402,8 @@ sl.exercise("12-ring-sum").check(ring_sum)
 #
 # The same sum, but each device may send only 8 KiB, to any device, and `inbox` holds a single block. The scratch is
 # `[BUFFER, DMA, DMA, pltpu.SemaphoreType.REGULAR]`. The last, `ready`, is a plain semaphore for you to signal and wait
-# on, like the barrier's, once you know that the other device has entered the kernel.
+# on, like the barrier's, once you know that the other device has entered the kernel. If two devices will write to you,
+# signal both in the barrier, and wait for 2.
 
 
 # %% tags=["exercise"]

@@ -33,8 +33,8 @@ on_cpu = jax.default_backend() == "cpu"  # Some checks below are about the CPU c
 # %% [markdown]
 # ## The task and the weights
 #
-# The model learns to continue a count. A sequence starts anywhere and goes up in steps of 1, 2 or 3, wrapping round at
-# 16. The next number depends on the last *two*, so the model has to use its attention.
+# The model learns to continue a count. A sequence starts anywhere and goes up in steps of 1, 2 or 3, wrapping round
+# from 15 to 0. The next number depends on the last *two*, so the model has to use its attention.
 #
 # One training step takes 2 microbatches of 16 sequences. The model reads the first 8 tokens of a sequence, and after
 # each it predicts the next.
@@ -64,7 +64,7 @@ def shapes_of(vocabulary, width, hidden, heads, layers):
     }
 
 
-SMALL = shapes_of(vocabulary=16, width=32, hidden=64, heads=4, layers=2)
+SMALL = shapes_of(vocabulary=16, width=32, hidden=64, heads=4, layers=3)
 initial = {name: np.random.default_rng(len(name)).normal(0, 0.1, SMALL[name]).astype(np.float32) for name in SMALL}
 
 print(f"{sum(w.size for w in initial.values()):,} parameters")
@@ -384,27 +384,38 @@ print(f"Without recomputing, each device needs {extra_gib / layers_gib:.0f} more
 #
 # ## Plan 8 billion parameters on 64 chips
 #
-# The same code, with larger shapes. The slice is `v5p:4x4x4`: 64 chips, each with 96 GB. A step is 8 microbatches of 64
-# sequences of 2,048 tokens, a million tokens in all. Products are in `bfloat16`, and the stored weights stay `float32`.
+# The same code, with larger shapes. The slice is `v5p:4x4x4`: 64 chips, each with 96 GiB, which is 103 GB. A step is 8
+# microbatches of 64 sequences of 2,048 tokens, a million tokens in all. Products are in `bfloat16`, and the stored
+# weights stay `float32`.
 #
-# **Predict.** Does plain data parallelism fit? Remember that a step also holds a gradient for each weight.
+# **Predict.** Does plain data parallelism fit? Remember that a step also holds a gradient for each weight. And which
+# plan spends least time on the links? As in [lesson 11](11_what_it_costs.ipynb), an axis has one ring for each factor
+# of 4, and a ring carries 180 GB a second.
 
 # %%
 LARGE = shapes_of(vocabulary=32_000, width=4096, hidden=21_504, heads=32, layers=32)
 LARGE_BATCH = (8, 64, 2049)
 parameters = sum(counts(LARGE))
-print(f"{parameters / 1e9:.1f} billion parameters\n{'GB a chip':26}{'with gradient':>14}{'sent: dp':>10}{'tp':>6}")
+print(
+    f"{parameters / 1e9:.1f} billion parameters\n{'GB a chip':26}{'with gradient':>14}{'sent: dp':>10}{'tp':>6}{'seconds':>9}"
+)
 
 for plan in (Plan(64, 1), Plan(64, 1, fsdp=True), Plan(16, 4, fsdp=True), Plan(4, 16, fsdp=True)):
     held = stored_bytes(plan, LARGE) * 4 / 3
     over_dp, over_tp = traffic(plan, LARGE, LARGE_BATCH, bytes_each=2, scatter=1)
+    axes = [(over_dp, plan.dp), (over_tp, plan.tp)]
+    seconds = sum(sent * n / (n - 1) / (math.log(n, 4) * 180e9) for sent, n in axes if n > 1)
     label = f"dp={plan.dp}, tp={plan.tp}" + ", FSDP" * plan.fsdp
-    print(f"{label:26}{held / 1e9:14.1f}{over_dp / 1e9:10.0f}{over_tp / 1e9:6.0f}")
+    print(f"{label:26}{held / 1e9:14.1f}{over_dp / 1e9:10.0f}{over_tp / 1e9:6.0f}{seconds:9.1f}")
 
 # %% [markdown]
-# It does not: 129 GB on a chip of 96, before a single activation. Any of the FSDP plans has room to spare. Among them,
-# more `tp` means fewer weights to gather and more activations to sum, and the total is least in the middle. So take
-# `dp` = 16 and `tp` = 4, and check our arithmetic against the TPU compiler.
+# It does not: 129 GB on a chip of 103, before a single activation. Any of the FSDP plans has room to spare. Among them,
+# more `tp` means fewer weights to gather and more activations to sum. The bytes are fewest in the middle, yet pure FSDP
+# is the quickest, because it spreads its traffic over all three rings, and `tp` = 4 has only one. At this batch it
+# would be the first plan to try.
+#
+# We will compile `dp` = 16 and `tp` = 4, which tests both halves of our arithmetic, and which you would turn to with a
+# smaller batch.
 #
 # We have no 64 devices, and need none. An `AbstractMesh` has only sizes and names, and `jax.eval_shape` works out the
 # shapes of Adam's state. With the TPU compiler installed this takes about a minute; without it you get a recording.
@@ -478,7 +489,7 @@ sl.exercise("13-smaller-microbatches").check(factors)
 #
 # Real vocabularies are large, so people split `unembed`, and with it the scores, over `tp`. On a mesh with `dp` = 2 and
 # `tp` = 2, `scores` is `float32[8@dp,256@tp]` and `labels` is `int32[8@dp]`. Return each example's cross-entropy,
-# `logsumexp(scores[i]) - scores[i, labels[i]]`, as a `float32[8@dp]`.
+# `logsumexp(scores[i]) - scores[i, labels[i]]`, as a `float32[8@dp]`. The scores are around 100.
 #
 # Gathering the scores would send 2 KiB. Your budget is 64 bytes.
 
@@ -503,7 +514,7 @@ sl.exercise("13-split-vocabulary").check(cross_entropy)
 # ```
 #
 # and return `(w, momentum)`, each with the type that it had. Send no more than the gradient's all-reduce would have
-# sent alone: 768 bytes.
+# sent alone: 768 bytes. The CPU compiler never chooses a reduce-scatter by itself, so if you want one, call it.
 
 
 # %% tags=["exercise"]

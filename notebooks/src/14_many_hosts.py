@@ -236,9 +236,10 @@ picture
 # There is no error, half the batch is gone, and the hosts give different means for "the same" array.
 #
 # Each host now has devices with `dp=0` *and* devices with `dp=1`, so each needs *all* the rows. JAX therefore took a
-# host's eight rows for the whole batch, and the other host's for a copy of it. It does not compare them. **The
-# sharding decides which rows a host must load, and hosts that hold the same shard must load the same data.** In
-# Exercise 14.2 you write a loader that asks the sharding.
+# host's eight rows for the whole batch, and the other host's for a copy of it. It does not compare them. **The sharding
+# decides which rows a host must load, and hosts that hold the same shard must load the same data.** As a guard, pass
+# the global shape as a third argument, here `(16, 8)`: this mistake then raises an error. In exercise 14.2 you write a
+# loader that asks the sharding.
 #
 # ## A common mistake: fetching a global array
 #

@@ -115,6 +115,21 @@ def test_only_a_slice_that_exists_is_suggested():
         sl.inspect(lambda x: x, jax.device_put(np.ones(6), NamedSharding(six, P("x"))), target="v5e:2x4")
 
 
+@pytest.mark.parametrize(
+    ("rounds", "blocks", "who"),
+    [
+        ([[(0, 3), (3, 0)], [(1, 2), (2, 1)]], 1, "Each device"),
+        ([[(0, 1), (1, 2), (2, 3)], [(1, 0), (2, 1), (3, 2)]], 2, "The busiest device"),
+        ([[(0, 1), (2, 2)], [(2, 0)]], 1, "The busiest device"),
+    ],
+)
+def test_a_device_that_a_permute_leaves_out_sends_nothing(rounds, blocks, who):
+    report = manual(lambda x: sum(jax.lax.ppermute(x, "dp", pairs) for pairs in rounds))
+    sent = blocks * report.collectives[0].operand_bytes
+    assert report.sent_bytes == report.to_dict()["sent_bytes"] == sent
+    assert f"{who} sends {sent} B per call" in str(report) and f"{who} sends {sent} B" in str(report.timeline())
+
+
 def test_compare(looped):
     once = manual(lambda x: jax.lax.psum(x, "dp"))
     lines = [" ".join(line.split()) for line in str(sl.compare(before=looped, after=once)).splitlines()]

@@ -223,7 +223,7 @@ def test_overview_counts_the_bytes_that_jax_holds():
     assert held == {0: 640, 1: 384, 2: 384, 3: 384}
     assert repr(sl.show(tree)).splitlines() == [
         "17 arrays on mesh dp=2, tp=2 unless noted",
-        "1.38 KiB in all. Each of 4 devices holds from 384 B to 640 B.",
+        "1.38 KiB in all, copies aside. Each of 4 devices holds from 384 B to 640 B.",
         "  layers.*.b ×8  float32[4]          4 copies     128 B per device",
         "  layers.*.w ×8  float32[8@dp,4@tp]  1 copy       256 B per device",
         "  step           float32[64]         on device 0  256 B per device",

@@ -48,7 +48,7 @@ def test_wrong_answers_fail_for_their_reason(exercise):
     for wrong in exercise.wrong:
         result = exercise.check(wrong.answer)
         assert result.status == "not yet", result.message
-        assert wrong.says and wrong.says in result.message
+        assert wrong.says and wrong.says in result.message and wrong.advice in result.message
 
 
 @each(ALL)
@@ -61,7 +61,7 @@ def test_junk_fails_without_raising(exercise):
 
 def handing_in(exercise, function):
     """Check a whole function, where the exercise's answer may be only a part of one."""
-    return dataclasses.replace(exercise, harness=None).check(function)
+    return dataclasses.replace(exercise, harness=None, wrong=()).check(function)
 
 
 def whole_solution(exercise):

@@ -125,7 +125,7 @@ def test_timeline_brackets_loops_and_names_passes():
         )
     )
     assert picture.text.splitlines() == [
-        "3 collectives. Each device sends 6 KiB per call, plus an unknown amount.",
+        "3 collectives. Each device sends 6 KiB per call, and an unknown amount in 1 of them.",
         "            loop of 4 trips",
         "  forward   | all-reduce over dp      4 KiB = 4 × 1 KiB",
         "            | loop of unknown length",
@@ -202,5 +202,5 @@ def test_a_program_that_is_not_partitioned_says_so():
 def test_lines_of_different_cells_are_told_apart():
     files = {"<cell-0>": ["def layer(x):", "    return x"], "<cell-1>": ["def loss(x):", "    return x"]}
     both = [collective(kind, source=Source(file, 2)) for kind, file in zip(KINDS, files, strict=False)]
-    assert {"layer:2", "loss:2"} <= set(labels(draw_timeline(program(*both), files=files)))
+    assert {"line 2, in layer", "line 2, in loss"} <= set(labels(draw_timeline(program(*both), files=files)))
     assert "line 2" in labels(draw_timeline(program(both[0]), files=files))

@@ -15,7 +15,7 @@ from shardlens.model.errors import ShardlensError
 from shardlens.model.mesh import Mesh
 from shardlens.model.program import Collective, Finding, Program
 from shardlens.model.source import Source
-from shardlens.model.traffic import total
+from shardlens.model.traffic import sent_by
 from shardlens.views.document import Block, Displayed
 from shardlens.views.report_json import report_dict
 from shardlens.views.report_tables import cost_blocks, memory_blocks, report_blocks
@@ -108,8 +108,8 @@ class Report(Displayed):
 
     @property
     def sent_bytes(self) -> int | None:
-        """What one device sends in one call, every branch of a conditional included; None if any part is unknown."""
-        return total(collective.total_sent_bytes for collective in self.collectives)
+        """What the busiest device sends in one call, in every branch of a conditional; None if any part is unknown."""
+        return sent_by(self.collectives)
 
     @cached_property
     def memory(self) -> Memory | None:

@@ -6,6 +6,7 @@ from shardlens.api.report import Report
 from shardlens.model.errors import ShardlensError
 from shardlens.model.traffic import total, traffic_of
 from shardlens.model.units import format_bytes
+from shardlens.views.traffic_text import sender
 
 _KINDS = (
     *("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute"),
@@ -38,7 +39,7 @@ def assert_traffic(
     sent = report.sent_bytes
     if max_bytes is not None and (sent is None or sent > max_bytes):
         amount = "an unknown amount" if sent is None else f"{sent:,} B ({format_bytes(sent)})"
-        faults.append(f"each device sends {amount}, and the limit is {max_bytes:,.0f} B")
+        faults.append(f"{sender(report.program)} sends {amount}, and the limit is {max_bytes:,.0f} B")
     if report.findings and not allow_findings:
         faults.append(f"there are findings: {', '.join(dict.fromkeys(f.rule for f in report.findings))}")
     if not report.program.partitioned:

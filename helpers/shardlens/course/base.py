@@ -22,6 +22,8 @@ class Wrong:
 
     answer: Any
     says: str
+    advice: str = ""
+    """For a program: told to a learner whose answer gives the same wrong values."""
 
 
 @dataclass(eq=False, repr=False)

@@ -144,6 +144,8 @@ def _value_difference(answer: Any, truth: Any, tolerance: float, where: str = ""
     """Says where the answer is wrong, and never what is right there."""
     subject = f"Entry `{where}`" if where else "Your answer"
     yours, wanted = _plain(answer), _plain(truth)
+    if isinstance(truth, tuple) and _sort_of(yours) == "a number":
+        return f"{subject} should be a list or a tuple. One with a single number is written `({yours},)`."
     if _sort_of(yours) != _sort_of(wanted):
         return f"{subject} should be {'a `P(...)`' if isinstance(truth, PartitionSpec) else _sort_of(wanted)}."
     if isinstance(truth, set | frozenset):

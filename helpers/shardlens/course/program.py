@@ -1,7 +1,7 @@
 """An exercise whose answer is a function, judged by its values, its output's sharding and its traffic."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,8 @@ from shardlens.course.primitives import operations_in
 from shardlens.course.results import Mistake
 from shardlens.course.spelling import sort_of
 from shardlens.course.values import named_leaves, require_values, to_host
-from shardlens.model.units import format_bytes, plural
+from shardlens.model.program import Collective
+from shardlens.model.units import plural
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,10 @@ class Program(Exercise):
 
     def _advice(self, error: BaseException, answer: Any) -> str:
         if isinstance(error, jax.errors.JAXTypeError) or "set_mesh" in str(error):
-            return "The check sets the mesh and runs your function under `jax.jit`, where arrays have no values yet."
+            sets = "" if self.mode == "pmap" else "sets the mesh and "
+            return f"The check {sets}runs your function under `jax.jit`, where arrays have no values yet."
+        if self.mode != "pmap" and any(f"unbound axis name: {axis}." in str(error) for axis in self.mesh):
+            return "A collective needs a `shard_map` round it. Under plain `jit` there are no blocks to combine."
         if isinstance(error, TypeError) and "positional argument" in str(error) and self.harness is None:
             return f"The check calls your function with {plural(len(self.inputs), 'argument')}."
         # Some versions of JAX answer an unknown axis name with a bare AssertionError.
@@ -129,15 +133,21 @@ class Program(Exercise):
                     if self.verify is not None:
                         self.verify(result, *values)
                 except Mistake as mistake:
-                    raise Mistake(f"{mistake}\n{self._clue(results, number)}".strip(), mistake.show) from None
+                    raise Mistake(f"{mistake}\n{self._clue(draws, results, number)}".strip(), mistake.show) from None
         return results[0]
 
-    def _clue(self, results: list[Any], failed: int) -> str:
+    def _clue(self, draws: list[Any], results: list[Any], failed: int) -> str:
         """What the draws tell together, when the one numbered `failed` is the first that is wrong."""
+        for known in (wrong for wrong in self.wrong if wrong.advice):
+            with self._own_mesh():
+                theirs = jax.tree.map(to_host, self._function(known.answer)(*draws[failed][1]))
+            with suppress(Mistake):
+                require_values(results[failed], theirs, self.tolerance)
+                return known.advice
         first, last = ([to_host(leaf) for leaf in jax.tree.leaves(each)] for each in (results[0], results[-1]))
         if len(results) > 1 and self.inputs and first and all(map(np.array_equal, first, last)):
             return "It is the same on every draw, as if it ignores its inputs."
-        if failed and any(each.draw is None for each in jax.tree.leaves(self.inputs)):
+        if failed and all(each.draw is None for each in jax.tree.leaves(self.inputs)):
             return "It was right on a draw of whole numbers. Does it round, or cast to a narrower dtype?"
         return ""
 
@@ -179,16 +189,16 @@ class Program(Exercise):
         told = []
         if rules or self.audit:
             report = sl.inspect(function, *arguments, target=target)
-            sent = traffic.sent_by(traffic.require_traffic(report, rules, lenient=lenient))
+            kept = traffic.require_traffic(report, rules, lenient=lenient)
             if self.audit:
                 self.audit(report)
-            told.append(f"Each device sends {_against(sent, self.budget)}.")
+            told.append(_sends(kept, self.budget))
         if self.at_scale:
             shapes = jax.tree.map(lambda each: each.abstract(mesh), self.at_scale.inputs)
             report = sl.inspect(function, *shapes, target=target)
             rule = traffic.within(self.at_scale.budget, "at full size ")
-            sent = traffic.sent_by(traffic.require_traffic(report, [rule], lenient=lenient))
-            told.append(f"Compiled at full size, each device sends {_against(sent, self.at_scale.budget)}.")
+            sends = _sends(traffic.require_traffic(report, [rule], lenient=lenient), self.at_scale.budget)
+            told.append(f"Compiled at full size, {sends[0].lower()}{sends[1:]}")
         return " ".join(told)
 
 
@@ -196,8 +206,10 @@ def _has_bfloat16(jaxpr: Any) -> bool:
     return "bf16[" in str(jaxpr)
 
 
-def _against(sent: int | None, budget: int | None) -> str:
-    return format_bytes(sent) + (f", within the budget of {format_bytes(budget)}" if budget else "")
+def _sends(collectives: Sequence[Collective], budget: int | None) -> str:
+    within = f", within the budget of {traffic.spell_bytes(budget)}" if budget else ""
+    said = traffic.who_sends(collectives, budget)
+    return f"{said[0].upper()}{said[1:]}{within}."
 
 
 def _spec_of_each_leaf(output: Any, result: Any) -> list[PartitionSpec | None]:

@@ -9,7 +9,7 @@ import shardlens as sl
 from shardlens.course.results import Mistake
 from shardlens.course.tracebacks import is_learners
 from shardlens.model.program import Collective
-from shardlens.model.traffic import total
+from shardlens.model.traffic import is_uneven, sent_by
 from shardlens.model.units import format_bytes, plural
 
 Rule = Callable[[Sequence[Collective]], str | None]
@@ -37,8 +37,15 @@ def require_traffic(report: Any, rules: Sequence[Rule], *, lenient: bool) -> Seq
     return kept[0] if kept else report.collectives
 
 
-def sent_by(collectives: Sequence[Collective]) -> int | None:
-    return total(each.total_sent_bytes for each in collectives)
+def spell_bytes(size: int | None, budget: int | None = None) -> str:
+    """Exactly, as a task gives its budget: in bytes, unless it is whole KiB and cannot be taken for the budget."""
+    rounds_to_it = size != budget and format_bytes(size) == format_bytes(budget)
+    return f"{size:,} B" if size is not None and (size % 1024 or rounds_to_it) else format_bytes(size)
+
+
+def who_sends(collectives: Sequence[Collective], budget: int | None) -> str:
+    who = "the busiest device" if is_uneven(collectives, None) else "each device"
+    return f"{who} sends {spell_bytes(sent_by(collectives), budget)}"
 
 
 def within(budget: int, where: str = "") -> Rule:
@@ -51,11 +58,12 @@ def within(budget: int, where: str = "") -> Rule:
             return f"Its traffic cannot be held to the budget: give each loop a fixed length.\n{_pointed(unknown)}"
         if sent <= budget:
             return None
-        largest = max(collectives, key=lambda each: each.total_sent_bytes or 0)
-        spell = format_bytes if format_bytes(sent) != format_bytes(budget) else "{:,} B".format
+        most = max(each.total_sent_bytes or 0 for each in collectives)
+        largest = [each for each in collectives if each.total_sent_bytes == most]
+        pointed = "\n".join(list(dict.fromkeys(map(_pointed, largest)))[:3])
         return (
-            f"The result is right, but {where}each device sends {spell(sent)}, "
-            f"over the budget of {spell(budget)}.\n{_pointed(largest)}"
+            f"The result is right, but {where}{who_sends(collectives, budget)}, "
+            f"over the budget of {spell_bytes(budget)}.\n{pointed}"
         )
 
     return rule
@@ -105,7 +113,7 @@ def _spelt(pattern: str) -> str:
 def _pointed(collective: Collective) -> str:
     """The collective, what it sends, and the line that caused it."""
     over = f" over {', '.join(collective.axes)}" if collective.axes else ""
-    sends = "an unknown amount" if collective.total_sent_bytes is None else format_bytes(collective.total_sent_bytes)
+    sends = "an unknown amount" if collective.total_sent_bytes is None else spell_bytes(collective.total_sent_bytes)
     text = f"Look at the {collective.kind}{over}, which sends {sends}"
     if collective.count is not None and collective.count > 1:
         text += f" in {collective.count:,} runs"

@@ -1,15 +1,15 @@
 """Collectives added up by kind and axes."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from shardlens.model.program import Collective
+from shardlens.model.program import PAIRWISE, Collective
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """Over one call, on one device."""
+    """Over one call, on the busiest device."""
 
     count: int | None
     sent_bytes: int | None
@@ -21,11 +21,33 @@ def total(values: Iterable[int | None]) -> int | None:
     return None if None in parts else sum(part for part in parts if part)
 
 
+def _sent_in_pairs(collectives: Iterable[Collective]) -> Counter[int]:
+    """By position. A permute's pairs may leave a device out, and then it sends nothing."""
+    sent: Counter[int] = Counter()
+    for collective in collectives:
+        if collective.kind in PAIRWISE:
+            for source, target in collective.groups or ():
+                sent[source] += (collective.total_sent_bytes or 0) * (source != target)
+    return sent
+
+
+def sent_by(collectives: Sequence[Collective]) -> int | None:
+    """What the busiest device sends in one call."""
+    if any(c.total_sent_bytes is None for c in collectives):
+        return None
+    by_all = sum(c.total_sent_bytes or 0 for c in collectives if c.kind not in PAIRWISE or c.groups is None)
+    return by_all + max(_sent_in_pairs(collectives).values(), default=0)
+
+
+def is_uneven(collectives: Sequence[Collective], devices: int | None) -> bool:
+    """Whether some devices send less than others."""
+    sent = _sent_in_pairs(collectives)
+    named = (position for c in collectives if c.kind in PAIRWISE for pair in c.groups or () for position in pair)
+    return bool(sent) and len({sent[position] for position in (range(devices) if devices else named)}) > 1
+
+
 def traffic_of(collectives: Iterable[Collective]) -> dict[tuple[str, tuple[str, ...] | None], Traffic]:
     alike = defaultdict(list)
     for collective in collectives:
         alike[collective.kind, collective.axes].append(collective)
-    return {
-        key: Traffic(total(c.count for c in same), total(c.total_sent_bytes for c in same))
-        for key, same in alike.items()
-    }
+    return {key: Traffic(total(c.count for c in same), sent_by(same)) for key, same in alike.items()}

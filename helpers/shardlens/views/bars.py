@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from shardlens.model.program import Program
-from shardlens.model.units import format_bytes, plural
 from shardlens.views import palette
 from shardlens.views.canvas import Box, Canvas, column, words
 
@@ -26,18 +25,6 @@ def bar(canvas: Canvas, x: float, y: float, length: float | None, colour: str, p
         at = x + length * i / parts
         canvas.line([(at, box.y), (at, box.bottom)], colour=palette.PAPER)
     return box
-
-
-def traffic_summary(program: Program) -> str:
-    if not program.collectives:
-        return "No collectives." if program.partitioned else "No collectives yet."
-    totals = [collective.total_sent_bytes for collective in program.collectives]
-    known = format_bytes(sum(filter(None, totals)))
-    if None in totals:
-        sends = f"{known} per call, plus an unknown amount" if any(totals) else "an unknown amount"
-    else:
-        sends = "at most " * any(collective.branch for collective in program.collectives) + f"{known} per call"
-    return f"{plural(len(totals), 'collective')}. Each device sends {sends}."
 
 
 def caveats(program: Program) -> list[str]:

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from shardlens.model.placement import Layout
 from shardlens.model.program import Collective, Program
-from shardlens.model.traffic import total
+from shardlens.model.traffic import sent_by
 from shardlens.model.units import format_bytes, plural
 from shardlens.views import palette
 from shardlens.views.canvas import WIDTH, Box, Canvas, column, row, words
 from shardlens.views.placement import heading, on_devices
 from shardlens.views.tiles import badges
+from shardlens.views.traffic_text import sender
 
 _MOST_LISTED = 8
 
@@ -18,8 +19,8 @@ _MOST_LISTED = 8
 def _headline(program: Program, compiler: str) -> str:
     if not program.collectives:
         return f"{compiler} needs no collective: nothing crosses a link."
-    sent = total(collective.total_sent_bytes for collective in program.collectives)
-    return f"{compiler} chose {plural(len(program.collectives), 'collective')}. Each device sends {format_bytes(sent)}."
+    sends = f"{sender(program).capitalize()} sends {format_bytes(sent_by(program.collectives))}."
+    return f"{compiler} chose {plural(len(program.collectives), 'collective')}. {sends}"
 
 
 def _types(types: Sequence[str]) -> str:

@@ -49,7 +49,9 @@ def draw_kernel(
     chart = _chart(launch, devices, labels, row_of, marks, arrows)
     width = max(chart.bounds.width, 560)
     colour = palette.ALERT if sentences else palette.INK
-    heading = column([words(line, colour=colour, bold=not sentences, width=width) for line in verdict], 8)
+    heading = column(
+        [words(line.replace("`", ""), colour=colour, bold=not sentences, width=width) for line in verdict], 8
+    )
     key = words(f"{_KEY if arrows else 'Time runs downwards.'} {remarks}", size=11, colour=palette.MUTED, width=width)
 
     lines = [textwrap.fill(line, 116, break_on_hyphens=False) for line in verdict]

@@ -8,6 +8,7 @@ from shardlens.model.kernel import UNKNOWN_LINE, Access, Faults, Launch, Race, R
 from shardlens.model.units import format_bytes, printable
 
 _MAX_NAMED = 8
+_BARRIER = "Put a barrier first, in which each device signals every device that will write to it."
 
 
 def describe(launch: Launch, device: int, step: Step) -> str:
@@ -30,7 +31,7 @@ def races(launch: Launch, faults: Faults) -> list[Race]:
     for copy, other in faults.conflicts:
         buffer = _region(launch, Region(copy.region.buffer))
         if _step(launch, other).kind == "allocate":
-            told = f"{_use(launch, copy)} can come before the device has set that memory aside. Put a barrier first."
+            told = f"{_use(launch, copy)} can come before the device has set that memory aside. {_BARRIER}"
         else:
             first, second = (_use(launch, each) for each in ((copy, other) if copy.writes else (other, copy)))
             second = "another from the same line" if first == second else second
@@ -38,9 +39,7 @@ def races(launch: Launch, faults: Faults) -> list[Race]:
         owners[buffer, told].add(launch.device_ids[copy.owner])
     for device, number in faults.early:
         step = launch.steps[device][number]
-        told = (
-            f"the signal{_code(step, ' at ')} can come before the device has entered the kernel. Put a barrier first."
-        )
+        told = f"the signal{_code(step, ' at ')} can come before the device has entered the kernel. {_BARRIER}"
         owners[_semaphore(launch, step.semaphore), told].add(launch.device_ids[step.peer or 0])
     return [
         Race(buffer, tuple(sorted(ids)), f"Race for {buffer} on {_devices(ids)}: {told}")

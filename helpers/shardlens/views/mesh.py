@@ -186,9 +186,9 @@ def draw_mesh(mesh: Mesh, hosts: tuple[int, ...] | None = None, kinds: Sequence[
 
     def card(position: int) -> Card:
         body, at = Canvas(), ", ".join(map(str, mesh.coordinates[position]))
-        box = Box(0, 0, max(text_width(at, 11.5) + 26, 52), 26)
-        body.box(box, fill=palette.device_tint(mesh.device_id(position)), radius=3)
-        body.label(box, f"({at})" if len(mesh.axes) > 1 else at, size=11.5)
+        box = Box(0, 0, max(text_width(at, 11.5) + 40, 52), 20)
+        body.reserve(box)
+        body.label(box, f"at ({at})" if len(mesh.axes) > 1 else f"at {at}", size=11.5)
         return Card(body, f"host {hosts[position]}" if hosts else "")
 
     said = plural(mesh.size, "device") + (f" on {plural(len(set(hosts)), 'host')}." if hosts else ".")

@@ -71,7 +71,8 @@ def _summary(rows: Sequence[_Row], held: dict[int, int]) -> str:
     least, most = format_bytes(min(held.values())), format_bytes(max(held.values()))
     amount = most if least == most else f"from {least} to {most}"
     who = f"Each of {len(held):,} devices" if len(held) > 1 else "One device"
-    return f"{format_bytes(whole)} in all. {who} holds {amount}."
+    aside = ", copies aside" * any(r.layout.copies > 1 for r in rows)
+    return f"{format_bytes(whole)} in all{aside}. {who} holds {amount}."
 
 
 def _copies(layout: Layout, usual: str) -> str:
@@ -97,7 +98,7 @@ def _table(rows: Sequence[_Row], usual: str) -> Canvas:
     right = bar_x + _BAR + 68
     scale = _BAR / max(1, *(r.held or 0 for r in rows))
     canvas = Canvas()
-    for x, text in ((6, "leaf"), (kind_x, "type"), (map_x, "shard"), (bar_x, "on one device")):
+    for x, text in ((6, "array"), (kind_x, "type"), (map_x, "shard"), (bar_x, "on one device")):
         canvas.text(x, -10, text, size=SMALL, colour=palette.MUTED, bold=True)
     for i, each in enumerate(rows):
         layout, y = each.layout, _ROW * (i + 0.5)

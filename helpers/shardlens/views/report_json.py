@@ -7,7 +7,7 @@ from typing import Any
 from shardlens.model.program import Collective, Finding, Program
 from shardlens.model.resources import Memory
 from shardlens.model.source import Source
-from shardlens.model.traffic import total
+from shardlens.model.traffic import sent_by
 
 FORMAT = 1
 
@@ -56,7 +56,7 @@ def report_dict(
         "devices": program.devices,
         "mesh": dict(zip(program.meshes[0].axes, program.meshes[0].sizes, strict=True)) if program.meshes else None,
         "partitioned": program.partitioned,
-        "sent_bytes": total(c.total_sent_bytes for c in program.collectives),
+        "sent_bytes": sent_by(program.collectives),
         "collectives": [_collective(c) for c in program.collectives],
         "findings": [
             {

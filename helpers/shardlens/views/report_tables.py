@@ -7,9 +7,10 @@ from dataclasses import replace
 from shardlens.model.program import PAIRWISE, Collective, Finding, Program
 from shardlens.model.resources import Cost, Memory
 from shardlens.model.source import Source
-from shardlens.model.traffic import Traffic, total, traffic_of
+from shardlens.model.traffic import Traffic, sent_by, total, traffic_of
 from shardlens.model.units import format_bytes, format_seconds, plural, three_digits
 from shardlens.views.document import Block, Paragraph, Row, Table
+from shardlens.views.traffic_text import sender, traffic_summary
 
 MOST_ROWS = 40
 MOST_FINDINGS = 10
@@ -87,26 +88,12 @@ def _collective_rows(collectives: Sequence[Collective], code: Callable[[Source],
     return rows, len(alike) - len(rows)
 
 
-def _summary(program: Program) -> str:
-    collectives = program.collectives
-    if not collectives:
-        return "No collectives." if program.partitioned else "No collectives yet."
-    totals = [c.total_sent_bytes for c in collectives]
-    known = format_bytes(sum(sent for sent in totals if sent))
-    if None in totals:
-        partly = f"{known} per call, and an unknown amount in {totals.count(None)} of them"
-        sends = partly if any(totals) else "an unknown amount"
-        return f"{plural(len(collectives), 'collective')}. Each device sends {sends}."
-    at_most = "at most " if any(c.branch for c in collectives) else ""
-    return f"{plural(len(collectives), 'collective')}. Each device sends {at_most}{known} per call."
-
-
 def report_blocks(
     program: Program, findings: Sequence[Finding], compiler: str, code: Callable[[Source], str]
 ) -> list[Block]:
     where = f"mesh {program.meshes[0]}" if program.meshes else program.devices and plural(program.devices, "device")
     title = Paragraph(f"({'; '.join(filter(None, (where, compiler)))})", lead=program.name)  # type: ignore[arg-type]
-    blocks: list[Block] = [title, Paragraph(_summary(program))]
+    blocks: list[Block] = [title, Paragraph(traffic_summary(program))]
     if program.collectives:
         rows, left_out = _collective_rows(program.collectives, code)
         header = ["#", "collective", "axes", "groups", "operand", "result", "sends", "count", "pass", "source"]
@@ -189,9 +176,10 @@ def comparison_blocks(columns: Mapping[str, tuple[Program, Sequence[Finding], st
     for kind, axes in sorted({key for one in traffic for key in one}, key=str):
         cells = [_sent_and_count(one.get((kind, axes))) for one in traffic]
         rows.append(Row([f"{kind} over {_axes(axes)}" if axes else kind, *cells]))
-    totals = [total(c.total_sent_bytes for c in program.collectives) for program in programs]
+    totals = [sent_by(program.collectives) for program in programs]
     ratios = ["", *(_against_first(sent, totals[0]) for sent in totals[1:])]
-    rows.append(Row(["each device sends", *(format_bytes(t) + ratio for t, ratio in zip(totals, ratios, strict=True))]))
+    who = max(map(sender, programs), key=len)
+    rows.append(Row([f"{who} sends", *(format_bytes(t) + ratio for t, ratio in zip(totals, ratios, strict=True))]))
     rows.append(Row(["findings", *(", ".join(dict.fromkeys(f.rule for f in found)) or "none" for found in findings)]))
     early = [name for name, program in zip(columns, programs, strict=True) if not program.partitioned]
     notes = [Paragraph(f"{name} is not partitioned yet, so the compiler may add more.", "Note:") for name in early]

@@ -9,12 +9,13 @@ from shardlens.model.schedule import Share, by_line
 from shardlens.model.source import Source
 from shardlens.model.units import format_bytes, plural
 from shardlens.views import palette
-from shardlens.views.bars import PASS_NAMES, PASSES, bar, caveats, over, program_title, titled, traffic_summary
+from shardlens.views.bars import PASS_NAMES, PASSES, bar, caveats, over, program_title, titled
 from shardlens.views.canvas import WIDTH, Box, Canvas
 from shardlens.views.fonts import text_width
 from shardlens.views.picture import Picture
 from shardlens.views.placement_text import aligned
 from shardlens.views.tiles import SMALL
+from shardlens.views.traffic_text import traffic_summary
 
 MOST_LINES = 20
 _MOST_SHARES = 6

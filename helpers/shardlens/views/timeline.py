@@ -9,12 +9,13 @@ from shardlens.model.schedule import Repeat, Step, by_line, direction, steps
 from shardlens.model.source import Source
 from shardlens.model.units import format_bytes, plural
 from shardlens.views import palette
-from shardlens.views.bars import PASS_NAMES, PASSES, bar, caveats, over, program_title, titled, traffic_summary
+from shardlens.views.bars import PASS_NAMES, PASSES, bar, caveats, over, program_title, titled
 from shardlens.views.canvas import WIDTH, Box, Canvas
 from shardlens.views.fonts import text_width
 from shardlens.views.picture import Picture
 from shardlens.views.placement_text import aligned
 from shardlens.views.tiles import SMALL
+from shardlens.views.traffic_text import traffic_summary
 
 MOST_STEPS = 32
 _ROW = 22
@@ -50,7 +51,7 @@ def _places(collectives: Sequence[Collective], files: Mapping[str, Sequence[str]
         for source in places:
             functions = re.findall(r"(?m)^def (\w+)", "\n".join(files.get(source.file, ())[: source.line]))
             if source.in_cell and functions:
-                places[source] = f"{functions[-1]}:{source.line}"
+                places[source] = f"{source}, in {functions[-1]}"
     return places
 
 
@@ -81,7 +82,7 @@ def _rows(shown: Sequence[Step], findings: Sequence[Finding], places: Mapping[So
     number_x = _LEFT + indent
     name_x = number_x + max(text_width(_number(step), SMALL) for step in shown) + 8
     source_x = name_x + min(max(map(text_width, names)), 220) + 12
-    bar_x = source_x + min(max(text_width(source, SMALL) for source in sources), 130) + 12
+    bar_x = source_x + min(max(text_width(source, SMALL) for source in sources), 170) + 12
     room = min(WIDTH - bar_x - max(text_width(_amount(step), 11) for step in shown) - 8, 280)
     scale = max(room, 60) / max(1, *(step.known_bytes for step in shown))
     y, tops, bottoms = 0.0, [], []
@@ -100,7 +101,7 @@ def _rows(shown: Sequence[Step], findings: Sequence[Finding], places: Mapping[So
         flags = sorted({rules[id(c)] for c in step.collectives if id(c) in rules})
         canvas.text(number_x, middle, _number(step), size=SMALL, colour=palette.MUTED)
         canvas.text(name_x, middle, names[i], width=220)
-        canvas.text(source_x, middle, sources[i], size=SMALL, colour=palette.MUTED, width=130)
+        canvas.text(source_x, middle, sources[i], size=SMALL, colour=palette.MUTED, width=170)
         length = step.known_bytes * scale if step.known_bytes or step.sent_bytes == 0 else None
         even = len({collective.sent_bytes for collective in step.collectives}) == 1
         parts = None if step.sent_bytes is None else step.count if even else 1

@@ -168,6 +168,7 @@ BYTES = Prediction(
     ),
     wrong=(
         Wrong({"all-gather": 24, "all-reduce": 12, "reduce-scatter": 6}, "A group over one axis has 2 devices, not 4."),
+        Wrong({"all-gather": 24_576, "all-reduce": 8192, "reduce-scatter": 4096}, "Those are bytes. Give KiB."),
         Wrong(worked_bytes() | {"all-gather": 6}, "An all-gather passes on whole blocks, not pieces of one."),
     ),
     mesh=GRID,

@@ -216,8 +216,8 @@ SORT = Program(
 
 def worked_style():
     """Only the last row of each shard has to cross to the next device. The compiler knows that route for a roll, so
-    `auto_axes` is enough, and the report shows one permute. A `shard_map` that sends the row with `ppermute` passes
-    too, and does not depend on the compiler finding it.
+    `auto_axes` is enough, and the report shows one permute. A `shard_map` over both axes that sends the row with
+    `ppermute` passes too, and does not depend on the compiler finding it.
     """
 
     def differences(x):

@@ -6,7 +6,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 import shardlens as sl
-from shardlens.course import Input, Prediction, Program, Wrong, make_mesh
+from shardlens.course import Input, Mistake, Prediction, Program, Wrong, make_mesh
 
 LESSON = "07"
 LINE = {"x": 4}
@@ -177,6 +177,15 @@ def stacked_by_a_sum(rows):
     return jax.lax.psum(jnp.zeros((4, 2, 4)).at[jax.lax.axis_index("x")].set(rows), "x").reshape(8, 4)
 
 
+def by_vjp(a, b, d):
+    return jax.vjp(lambda a, b: jax.lax.psum_scatter(a @ b, "x", tiled=True), a, b)[1](d)
+
+
+def require_own_work(report):
+    if any(collective.backward for collective in report.collectives):
+        raise Mistake("The result is right, but JAX wrote that collective. Do it without `grad` or `vjp`.")
+
+
 BY_HAND = Program(
     "07-by-hand",
     "A backward pass by hand",
@@ -188,6 +197,7 @@ BY_HAND = Program(
     wrong=(
         Wrong(backward_from(lambda rows: jnp.tile(rows, (4, 1))), "wrong values"),
         Wrong(backward_from(stacked_by_a_sum), "over the budget"),
+        Wrong(jax.shard_map(by_vjp, out_specs=(P(None, "x"), P("x", None))), "JAX wrote that"),
     ),
     mesh=LINE,
     mode="explicit",
@@ -195,6 +205,7 @@ BY_HAND = Program(
     reference=lambda a, b, d: (d @ b.T, a.T @ d),
     output=(P(None, "x"), P("x", None)),
     budget=96,
+    audit=require_own_work,
     uses=("shard_map",),
 )
 
@@ -231,7 +242,7 @@ CLIP = Program(
         "Print `jax.typeof(grad)`. If it does not vary over `x`, it is not this device's own gradient.",
         "A cotangent varies just as its value does. So make `w` vary, before `jax.grad` sees it.",
     ),
-    wrong=(Wrong(as_under_pmap, "wrong values"),),
+    wrong=(Wrong(as_under_pmap, "wrong values", "`grad` had already summed over the devices when you clipped."),),
     mesh=LINE,
     mode="explicit",
     harness=lambda body: jax.shard_map(body, in_specs=(P(), P("x"), P("x")), out_specs=P()),

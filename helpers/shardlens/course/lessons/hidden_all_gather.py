@@ -62,6 +62,8 @@ def worked_write():
     """Every device already has the new rows and the position, so each can tell which of them are its own. Give each row
     of the cache its distance from the position, look that up in the new rows, and keep the old row where the distance
     is not 0, 1 or 2. The only array that is indexed is replicated, so nothing needs gathering.
+
+    Another spelling does it too: `cache.at[position + jnp.arange(3)].set(rows)`, for which the compiler has a rule.
     """
 
     def write_rows(cache, rows, position):
@@ -137,10 +139,11 @@ def best_of_each_device(scores):
 
 
 def clustered_scores(rng, shape):
-    """The first example has its three best side by side, on one device."""
+    """The first example has its three best side by side, on one device. The second has a tie for the best."""
     scores = rng.standard_normal(shape)
     start = 4 * rng.integers(shape[1] // 4)
     scores[0, start : start + 3] += 10
+    scores[1, rng.choice(shape[1], 2, replace=False)] = 5 + rng.random()
     return scores
 
 
@@ -164,42 +167,44 @@ BEST = Program(
 )
 
 
-def worked_total():
-    """Each device takes the running total of its own rows. What it lacks is the sum of all the rows before them, and
-    that is the sum of the earlier devices' last rows. So gather one row from each device, and add those that come
-    first.
+def worked_shift():
+    """The compiler must allow for any shift, but we know that it is at most 3. So a device can need only the last three
+    rows of the device before it. Fetch all three, whatever the shift, and slice locally: 3 × 8 × 4 = 96 bytes.
     """
 
-    def total_so_far(values):
-        @jax.shard_map(in_specs=P("x"), out_specs=P("x"))
-        def carry_over(shard):
-            local = jnp.cumsum(shard, axis=0)
-            totals = jax.lax.all_gather(local[-1], "x")
-            is_before_me = jnp.arange(len(totals)) < jax.lax.axis_index("x")
-            return local + totals.sum(axis=0, where=is_before_me[:, None])
+    def delayed(values, shift):
+        @jax.shard_map(in_specs=(P("x"), P()), out_specs=P("x"))
+        def with_halo(shard, shift):
+            halo = jax.lax.ppermute(shard[-3:], "x", [(i, (i + 1) % 4) for i in range(4)])
+            return jax.lax.dynamic_slice_in_dim(jnp.concatenate([halo, shard]), 3 - shift, len(shard))
 
-        return carry_over(values)
+        return with_halo(values, shift)
 
-    return total_so_far
+    return delayed
 
 
-TOTAL = Program(
-    "10-running-total",
-    "A running total on any compiler",
-    worked=worked_total,
+def roll_each_shard(values, shift):
+    return jax.shard_map(lambda *own: jnp.roll(*own, 0), in_specs=(P("x"), P()), out_specs=P("x"))(values, shift)
+
+
+SHIFT = Program(
+    "10-a-short-delay",
+    "Say what the compiler cannot know",
+    worked=worked_shift,
     hints=(
-        "Take the running total of each shard alone. By how much is each device then out?",
-        "Gather each device's total, and use `axis_index` to add up those of the devices before it.",
+        "What is the most that a device can need from elsewhere, and from whom?",
+        "A message must have a fixed size. Always send three rows, and use `shift` only in a local `dynamic_slice`.",
     ),
     wrong=(
-        Wrong(lambda values: jax.shard_map(lambda s: s.cumsum(0), in_specs=P("x"), out_specs=P("x"))(values), "wrong"),
-        Wrong(lambda values: jax.lax.with_sharding_constraint(values.cumsum(0), P("x")), "over the budget"),
+        Wrong(roll_each_shard, "wrong", "The rows that leave a shard's end belong on the next device."),
+        Wrong(lambda values, shift: jax.lax.with_sharding_constraint(jnp.roll(values, shift, 0), P("x")), "budget"),
     ),
     mesh=MESH,
-    inputs=(Input((64, 8), P("x")),),
-    reference=lambda values: values.cumsum(axis=0),
+    inputs=(Input((64, 8), P("x")), Input((), P(), dtype="int32", draw=lambda rng, shape: rng.integers(0, 4, shape))),
+    reference=lambda values, shift: np.roll(values, shift, axis=0),
     output=P("x"),
-    budget=192,
+    budget=96,
+    draws=16,
 )
 
 
@@ -224,7 +229,10 @@ def versions_of_mean_row():
     return {
         "all-reduces one row": lambda shard: in_turn(shard, 1),
         "gathers each device's row of sums": lambda s: jax.lax.all_gather(s.sum(0), "x", to="invarying").sum(0),
-        "all-reduces four rows": lambda shard: in_turn(shard, 4),
+        "all-reduces two rows": lambda shard: in_turn(shard, 2),
+        "all-reduces two rows and a count": lambda s: (
+            in_turn(s, 2) * 4096 / jax.lax.psum(jnp.sum(s[:, 0] == s[:, 0]), "x")
+        ),
         "gathers the whole array": lambda shard: jax.lax.all_gather(shard, "x", to="invarying").sum((0, 1)),
     }
 
@@ -241,11 +249,13 @@ def judge_guard(guard):
     for name, report in reports.items():
         version = f"the version that {name}, and sends {report.sent_bytes:,} B"
         try:
-            guard(report)
+            returned = guard(report)
         except AssertionError:
             if report.sent_bytes <= limit:
                 raise Mistake(f"Your test fails {version}. That is within the limit.", lambda r=report: r) from None
         else:
+            if isinstance(returned, bool):
+                raise Mistake("A test fails by raising, and what it returns is ignored. Use `assert`.")
             if report.sent_bytes > limit:
                 raise Mistake(f"Your test passes {version}. That is over the limit.", lambda r=report: r)
     return "Your test passes the versions within the limit, and stops those over it."
@@ -262,9 +272,11 @@ GUARD = Custom(
     wrong=(
         Wrong(lambda report: sl.assert_traffic(report, {"all-reduce@x": 1}), "Your test fails"),
         Wrong(lambda report: sl.assert_traffic(report), "Your test passes"),
+        Wrong(lambda report: sl.assert_traffic(report, max_bytes=4096), "Your test passes"),
+        Wrong(lambda report: report.sent_bytes <= 3072, "fails by raising"),
     ),
     mesh=MESH,
     judge=judge_guard,
 )
 
-EXERCISES = (SUSPECTS, WRITE, BEST, TOTAL, GUARD)
+EXERCISES = (SUSPECTS, WRITE, BEST, SHIFT, GUARD)

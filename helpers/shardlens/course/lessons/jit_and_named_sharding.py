@@ -108,7 +108,7 @@ HLO = Prediction(
     ),
     mesh=SQUARE,
     truth=true_hlo,
-    nudge="The type before the operation's name is its result, on one device.",
+    nudge="The groups give the axis, and their size tells how many blocks were joined into the `f32[8,6]`.",
 )
 
 
@@ -142,7 +142,7 @@ WHOLE = Program(
         "Say in words what the body computes for the whole 16×8 array.",
         "Under `jit`, `x.mean(axis=0)` already covers the rows of every device.",
     ),
-    wrong=(Wrong(keep_the_collectives, "unbound axis name"), Wrong(multiply_by_the_axis_size, "wrong values")),
+    wrong=(Wrong(keep_the_collectives, "there are no blocks"), Wrong(multiply_by_the_axis_size, "wrong values")),
     mesh=SQUARE,
     inputs=(Input((16, 8), P("dp", "tp")),),
     reference=lambda x: (x - x.mean(axis=0)) / (1 + np.abs(x - x.mean(axis=0)).sum(axis=1, keepdims=True)),

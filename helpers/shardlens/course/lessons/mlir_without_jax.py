@@ -1,5 +1,6 @@
 """Exercises of lesson 9: MLIR without JAX."""
 
+import re
 import warnings
 
 import jax
@@ -35,7 +36,8 @@ def from_tiles(text):
     try:
         tiling = parse_tiling(text)
     except sl.ShardlensError as error:
-        raise Mistake(f"That sharding cannot be used: {error}.") from None
+        copies = " If a tile has copies, a third number counts them." * ("tiles are not given" in str(error))
+        raise Mistake(f"That sharding cannot be used: {error}.{copies}") from None
     if tiling is None:
         return on_grid(P())
     if len(tiling.devices) != 4:
@@ -255,9 +257,11 @@ def judge_body(answer):
         with warnings.catch_warnings(action="ignore", category=sl.ShardlensWarning):  # MLIR's own error says more.
             report = sl.inspect(module_of('<["x"=4]>', rows, rows, rows, answer))
     except sl.ShardlensError as error:
-        raise Mistake(
-            f"That does not compile.\n{str(error).splitlines()[-1] if 'parser' in str(error) else error}"
-        ) from None
+        said = str(error)
+        if placed := re.search(r'"-":(\d+):\d+: (.*)', said):
+            line = "".join(answer.splitlines()[int(placed[1]) - 1 : int(placed[1])]).strip()
+            said = placed[2].replace("undeclared SSA value name", "a `%name` that nothing defines") + f"\n    {line}"
+        raise Mistake(f"That does not compile.\n{said}".strip()) from None
     for a, b in np.random.default_rng(9).integers(-4, 5, (2, 2, 8, 8)):
         require_values(report.run(a, b), np.abs(a @ b))
     if report.sent_bytes is None or report.sent_bytes > BUDGET:
@@ -285,7 +289,7 @@ CHEAPER = Custom(
         Wrong(constrained("%a", '[{}, {"x"}]') + product("%moved", "%b") + ABS, "over the budget"),
         Wrong(constrained("%a", "[{}, {}]") + product("%moved", "%b") + ABS, "over the budget"),
         Wrong(product("%a", "%b", "%result"), "wrong values"),
-        Wrong(ABS, "does not compile"),
+        Wrong(ABS, "that nothing defines\n    %result = stablehlo.abs"),
     ),
     mesh={"x": 4},
     judge=judge_body,

@@ -187,7 +187,11 @@ LAST_BATCH = Program(
         "`psum` the sum of `losses * mask`, `psum` the sum of `mask`, and then divide.",
     ),
     wrong=(
-        Wrong(lambda losses, mask: jax.lax.pmean((losses * mask).sum() / mask.sum(), "i"), "NaN"),
+        Wrong(
+            lambda losses, mask: jax.lax.pmean((losses * mask).sum() / mask.sum(), "i"),
+            "NaN",
+            "One device has no real examples. What does it divide by?",
+        ),
         Wrong(lambda losses, mask: jax.lax.pmean((losses * mask).mean(), "i"), "too small"),
         Wrong(
             lambda losses, mask: jax.lax.psum(losses * mask, "i").sum() / jax.lax.psum(mask, "i").sum(),
@@ -244,13 +248,15 @@ QUIET_STEP = Program(
     wrong=(
         Wrong(step_with(lambda grads: jax.lax.pmean(grads, "i").mean(axis=0)), "over the budget"),
         Wrong(step_with(lambda grads: grads.mean(axis=0)), "wrong values"),
-        Wrong(lambda w, inputs, targets: w - 0.25 * jax.grad(loss)(w, inputs, targets), "one device did all the work"),
+        Wrong(lambda w, *batch: w - 0.25 * jax.grad(loss)(w, *batch), "asks you to use `scan`"),
+        Wrong(lambda w, *batch: w - 0.25 * jax.lax.map(lambda b: jax.grad(loss)(w, *b), batch).mean(0), "one device"),
     ),
     mesh=FOUR,
     mode="pmap",
     inputs=(Input((8,)), Input((4, 4, 2, 8)), Input((4, 4, 2))),
     reference=whole_batch_step,
     budget=48,
+    uses=("scan",),
     audit=require_several_devices,
 )
 
@@ -286,7 +292,11 @@ FLATTEN = Program(
         "`jax.lax.pmax` is an all-reduce that keeps the largest.",
     ),
     wrong=(
-        Wrong(on_grid(lambda number: (number - number.max()) * jax.lax.psum(number, "outer")), "wrong values"),
+        Wrong(
+            on_grid(lambda number: (number - number.max()) * jax.lax.psum(number, "outer")),
+            "wrong values",
+            "A block holds one number, so that number is its maximum.",
+        ),
         Wrong(on_grid(from_the_whole), "over the budget"),
     ),
     mesh={"outer": 2, "inner": 2},

@@ -143,6 +143,10 @@ def relu_of_each_term(lefts, rights):
     return body(lefts, rights)
 
 
+def counted_twice(lefts, rights):
+    return 2 * worked_products()(lefts, rights)
+
+
 PRODUCTS = Program(
     "08-four-products",
     "Four products, a quarter of the bytes",
@@ -152,7 +156,15 @@ PRODUCTS = Program(
         "Give each `jnp.dot` an unreduced `out_sharding`, add the four, then `reshard` once.",
         "Python's `sum` starts from an ordinary 0. Use `+`, or give it a `start`.",
     ),
-    wrong=(Wrong(finish_each_product, "over the budget"), Wrong(relu_of_each_term, "wrong values")),
+    wrong=(
+        Wrong(finish_each_product, "over the budget"),
+        Wrong(relu_of_each_term, "wrong values"),
+        Wrong(
+            counted_twice,
+            "2 times too large",
+            "Did you `jnp.stack` unreduced arrays? Before JAX 0.12 that is wrong. Use `+`.",
+        ),
+    ),
     mesh=PAIR,
     mode="explicit",
     inputs=([Input((8, 32), P(None, "i"))] * 4, [Input((32, 8), P("i", None))] * 4),
@@ -193,7 +205,7 @@ BIAS = Program(
         'Divide the bias by `jax.lax.axis_size("tp")`.',
     ),
     wrong=(
-        Wrong(bias_on_every_device, "wrong values"),
+        Wrong(bias_on_every_device, "wrong values", "The bias is counted twice, once in each term."),
         Wrong(lambda x, w, bias: jnp.dot(x, w, out_sharding=P("dp", None)) + bias, "should be unreduced over tp"),
     ),
     mesh=SQUARE,

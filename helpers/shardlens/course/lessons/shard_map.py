@@ -295,8 +295,8 @@ MATMUL = Program(
 
 def worked_halo(grid):
     """It is the lesson's exchange, once for each axis. Rows travel along `x` and columns along `y`. No neighbour is
-    diagonal, so the corners are not needed. Each of the four borders is 8 numbers, which makes 128 bytes. (Exchanging
-    the columns of the block after padding it with rows brings the corners too, for 144.)
+    diagonal, so the corners are not needed. On this grid a device has two neighbours, and sends each 8
+    numbers, which makes 64 bytes. The budget also allows pairs that wrap round, with the edges masked afterwards.
     """
 
     @jax.shard_map(mesh=grid, in_specs=P("x", "y"), out_specs=P("x", "y"))
@@ -450,7 +450,10 @@ EXPERTS = Program(
         "An index out of range is no error in JAX: writing to it does nothing, and reading it gives the last item.",
         "Finish with `jnp.where`, to choose between a token's result and the token itself by `seat < 3`.",
     ),
-    wrong=(Wrong(ignoring_overflow, "wrong values"), Wrong(moving_the_experts, "over the budget")),
+    wrong=(
+        Wrong(ignoring_overflow, "wrong values", "A token with no seat has read the last seat, which is another's."),
+        Wrong(moving_the_experts, "over the budget"),
+    ),
     mesh=LINE,
     inputs=(Input((32, 16), P("x")), Input((32,), P("x"), np.int32, draw_choices), Input((4, 16, 16), P("x"))),
     reference=token_by_token,

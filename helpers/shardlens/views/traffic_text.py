@@ -1,0 +1,25 @@
+"""The sentence that sums up a program's traffic, in tables and pictures alike."""
+
+from shardlens.model.program import Program
+from shardlens.model.traffic import is_uneven, sent_by
+from shardlens.model.units import format_bytes, plural
+
+
+def sender(program: Program) -> str:
+    """Whom a total is about."""
+    return "the busiest device" if is_uneven(program.collectives, program.devices) else "each device"
+
+
+def traffic_summary(program: Program) -> str:
+    collectives = program.collectives
+    if not collectives:
+        return "No collectives." if program.partitioned else "No collectives yet."
+    known = [c for c in collectives if c.total_sent_bytes is not None]
+    sent = sent_by(known)
+    if len(known) == len(collectives):
+        sends = "at most " * any(c.branch for c in collectives) + f"{format_bytes(sent)} per call"
+    elif sent:
+        sends = f"{format_bytes(sent)} per call, and an unknown amount in {len(collectives) - len(known)} of them"
+    else:
+        sends = "an unknown amount"
+    return f"{plural(len(collectives), 'collective')}. {sender(program).capitalize()} sends {sends}."
