@@ -278,7 +278,7 @@ SHARE = Program(
     ),
     wrong=(
         Wrong(lambda block: _own_columns(lax.all_gather(block, "x").mean(axis=0)), "sends 3 KiB, over the budget"),
-        Wrong(lambda block: _own_columns(lax.pmean(block, "x")), "sends 1.5 KiB, over the budget"),
+        Wrong(lambda block: _own_columns(lax.pmean(block, "x")), "sends 1,536 B, over the budget"),
         Wrong(lambda block: lax.psum_scatter(block, "x", scatter_dimension=1, tiled=True), "4 times too large"),
         Wrong(lambda block: lax.psum_scatter(block, "x", tiled=True) / 4, "returns a block of shape (2, 32)"),
     ),
