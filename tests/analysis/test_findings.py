@@ -25,6 +25,10 @@ def own_part(x):
     return lax.dynamic_slice_in_dim(lax.psum(x, "x"), lax.axis_index("x") * 8, 8)
 
 
+def own_part_after_gelu(x):
+    return lax.dynamic_slice_in_dim(jax.nn.gelu(lax.psum(x, "x") + 1), lax.axis_index("x") * 8, 8)
+
+
 def there_and_back(x):
     whole = lax.with_sharding_constraint(jnp.exp(x), on(LINE))
     return lax.with_sharding_constraint(jnp.sin(whole), on(LINE, "x"))
@@ -43,6 +47,7 @@ WASTE = {
     "a sort": ("rebuilds-whole", 3136, "sort", lambda x: jnp.sort(x), shaped(LINE, (KIB,), "x")),
     "there and back": ("rebuilds-whole", 196 * KIB, "whole =", there_and_back, ROWS),
     "a sum's own part": ("reduce-then-slice", 28 * KIB, "psum", per_shard(own_part), ROWS),
+    "the same, later": ("reduce-then-slice", 28 * KIB, "psum", per_shard(own_part_after_gelu), ROWS),
 }
 
 

@@ -123,15 +123,29 @@ def test_a_constraint_that_keeps_a_split_is_not_blamed_for_gathering_a_weight_of
     assert said(gather).startswith("The product on line N needs all of an operand")
 
 
-def test_a_reshape_is_blamed_rather_than_its_neighbours():
+@pytest.mark.parametrize("target", COMPILERS)
+def test_a_reshape_is_blamed_rather_than_its_neighbours(target):
     def flatten(x):
         y = jnp.exp(x)
         y = y.reshape(-1)
         return y * 2
 
     step = jax.jit(flatten, out_shardings=on(LINE, "x"))
-    (gather,) = sl.inspect(step, shaped(LINE, (6, 1024), None, "x")).collectives
+    (gather,) = sl.inspect(step, shaped(LINE, (6, 1024), None, "x"), target=target).collectives
     assert code_of(gather) == "y = y.reshape(-1)"
+
+
+@pytest.mark.parametrize("target", COMPILERS)
+@pytest.mark.parametrize("late", [False, True])
+def test_a_reshape_that_keeps_its_split_is_not_blamed(target, late):
+    def heads(x):
+        y = jnp.exp(x)
+        y = y.reshape(64, 4, 128)
+        return jnp.tanh(y) if late else y
+
+    report = sl.inspect(jax.jit(heads, out_shardings=on(LINE)), shaped(LINE, (64, 512), "x"), target=target)
+    assert "is returned whole" in report.collectives[0].reason
+    assert not report.findings
 
 
 def test_a_shard_map_reshards_its_arguments():

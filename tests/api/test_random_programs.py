@@ -34,8 +34,8 @@ class Loop(NamedTuple):
 
 
 def counter(start, trips, stride):
-    """Its last step overshoots the bound. Not so with one trip, which JAX 0.10.2 may then wrongly compile away."""
-    return range(start, start + trips * stride - (stride // 2 if trips > 1 else 0), stride)
+    """It ends exactly on its bound: JAX 0.10.2 drops a trip from some loops whose last step overshoots."""
+    return range(start, start + trips * stride, stride)
 
 
 @st.composite

@@ -1,6 +1,9 @@
 """Give collectives back the lines that the compiler dropped, by matching them with operations of the jaxpr."""
 
 import dataclasses
+import math
+import operator
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 
@@ -42,6 +45,7 @@ def _match(collective: Collective, by_size: dict[int, list[Landmark]], used: Cou
             for size in dict.fromkeys(_sizes(collective, flow))
             for landmark in by_size.get(size, ())
             if (cause := _cause(landmark, collective, flow)) and (rank := _rank(landmark, operand, flow)) is not None
+            if landmark.primitive != "reshape" or _loses_split(landmark, collective, i)
         ]
         if not candidates or (flow.cause == "totals" and len({c[2].source for c in candidates}) > 1):
             continue
@@ -100,6 +104,29 @@ def _cause(landmark: Landmark, collective: Collective, flow: Flow) -> Cause | No
     return "reshard" if kind == "all-gather" or moves else None
 
 
+def _lengths(array_type: str) -> list[int]:
+    return [int(length) for length in re.findall(r"\d+", array_type.partition("[")[2])]
+
+
+def _loses_split(reshape: Landmark, collective: Collective, number: int) -> bool:
+    """Whether the array is gathered in its old shape, along a dimension whose split the new shape cannot keep."""
+    old, new = reshape.shapes
+    shard = _lengths(collective.operands[number].type)
+    gathered = _lengths("".join(collective.result_types[number : number + 1]))
+    if not len(old) == len(shard) == len(gathered) or 0 in shard or any(map(operator.mod, old, shard)):
+        return False
+    dim = next((d for d in range(len(old)) if shard[d] != gathered[d]), None)
+    if dim is None:
+        return False
+    pieces, ahead = gathered[dim] // shard[dim], math.prod(old[:dim])
+    start = next((d for d in range(len(new)) if math.prod(new[:d]) == ahead), len(new))
+    for length in new[start:]:
+        if length % pieces and pieces % length:
+            return True
+        pieces //= math.gcd(pieces, length)
+    return pieces > 1
+
+
 def _family(primitive: str) -> str:
     """JAX may lower one kind of psum as another."""
     return "psum" if primitive == "pmean" or primitive.removeprefix("unreduced_").startswith("psum") else primitive
@@ -113,6 +140,7 @@ def _rank(landmark: Landmark, operand: Operand, flow: Flow) -> int | None:
         return 0
     if landmark.primitive == "reshape":
         direct = landmark.made_at[0] in flow.made_at if landmark.made_at else flow.argument == (landmark.argument or "")
+        direct |= bool(set(landmark.used_at) & set(flow.made_at))  # The compiler may do the next steps first.
         return 1 if direct and not landmark.backward else None
     if landmark.source == operand.source and (flow.cause in ("reshard", "reduction") or landmark.unreduced):
         return 0 if landmark.unreduced or landmark.backward == flow.of_gradient else 1

@@ -93,3 +93,7 @@ class Landmark:
     recomputed: bool = False
     split_over: tuple[str, ...] = ()
     """The mesh axes that split its result."""
+    shapes: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    """For a reshape, the whole array's shape before and after."""
+    used_at: tuple[Source, ...] = ()
+    """For a reshape, the lines that go on to work on its result element by element."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ class _Step(NamedTuple):
     caller: "_Step | None"
     made: "dict[Any, _Step | str]"
     """The step that makes each variable, or the name of the argument that it is."""
+    following: Sequence[Any] = ()
+    """The next few equations."""
 
     @property
     def source(self) -> Source | None:
@@ -57,8 +59,9 @@ def find_landmarks(jaxpr: Any, sizes: Collection[int]) -> tuple[Landmark, ...]:
 
 
 def _steps(jaxpr: Any, caller: _Step | None, made: dict[Any, _Step | str]) -> Iterator[_Step]:
-    for equation in jaxpr.eqns:
-        step = _Step(equation, caller, made)
+    equations = jaxpr.eqns
+    for after, equation in enumerate(equations, 1):
+        step = _Step(equation, caller, made, equations[after : after + _MOST_LINES])
         yield step
         made.update(dict.fromkeys(equation.outvars, step))
         for value in equation.params.values() if equation.primitive.name != "pallas_call" else ():
@@ -134,7 +137,17 @@ def _reshapes(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:
         return
     if parts := [size for size in sizes if size > 0 and result.aval.size % size == 0]:
         whole = Landmark("reshape", step.source, "transpose(" in step.path, 0, *_history(step, operand))
-        yield from (dataclasses.replace(whole, size=size) for size in parts)
+        shapes, used_at = (operand.aval.shape, result.aval.shape), tuple(_future(step, result))
+        yield from (dataclasses.replace(whole, size=size, shapes=shapes, used_at=used_at) for size in parts)
+
+
+def _future(step: _Step, variable: Any) -> Iterator[Source]:
+    for equation in step.following:
+        if any(operand is variable for operand in equation.invars) and len(equation.outvars) == 1:
+            shape, variable = variable.aval.shape, equation.outvars[0]
+            if getattr(variable.aval, "shape", None) != shape or equation.primitive.name.startswith(_SAME_SHAPE):
+                return
+            yield from filter(None, [step._replace(equation=equation).source])
 
 
 def _entrances(step: _Step, sizes: Collection[int]) -> Iterator[Landmark]:

@@ -96,6 +96,11 @@ def test_long_runs_of_one_thing_end(filler, place):
     assert said or len(report.collectives) == 1
 
 
+def test_a_collective_of_an_unknown_kind_is_not_passed_over():
+    with pytest.warns(UserWarning, match="Line 11 has groups of devices, but all-shuffle is no known collective"):
+        sl.read(module(f"%c = f32[6,4] all-shuffle(%x), {SUM}"))
+
+
 def test_instructions_that_feed_each_other_end():
     lines = "%a = f32[6,4] copy(%b)", "%b = f32[6,4] add(%a, %c)", f"%c = f32[6,4] all-reduce(%a), {SUM}"
     assert traffic(read(module(*lines))) == [("all-reduce", 96, 96, 1)]

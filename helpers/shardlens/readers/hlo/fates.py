@@ -15,7 +15,7 @@ from shardlens.readers.hlo.transfers import done_of
 from shardlens.readers.hlo.work import is_product
 
 _MOST_USES = 96
-_FEW_USES = 16
+_FEW_USES = 32
 _MOST_CASTS = 4
 _EXTENDING = ("pad", "concatenate", "reverse", "dynamic-update-slice")
 _WHOLE = ("sort", "fft", "cholesky", "triangular-solve", "topk", "select-and-scatter", "scatter")
@@ -39,6 +39,8 @@ class Survey:
     meets_gathered: bool = False
     need: tuple[Cause, Origin] | None = None
     """The first operation that could not have worked on a shard."""
+    cuts: set[tuple] = field(default_factory=set)
+    """The dynamic slices that `kept` holds."""
     users: list[Origin] = field(default_factory=list)
     """Of the operations met, nearest first, those with a line."""
 
@@ -186,6 +188,13 @@ class Surveyor:
             return result, runs
         if after == before and user.opcode != "gather":
             return result, runs
+        if user.opcode == "dynamic-slice":
+            # The compiler may take one slice of several arrays that it has made from this one.
+            starts = tuple(self._flow.maker(start) for start in result.operands()[1:])
+            cut = user.operands[0].shape, user.shape, tuple((start.instruction, start.path) for start in starts)
+            if cut in found.cuts:
+                return result, 0
+            found.cuts.add(cut)
         found.keep(after / before * (1 if user.opcode == "slice" else runs) if after else 0)
         by_device = user.opcode == "dynamic-slice" and self._by_device(result)
         found.by_device |= by_device

@@ -2,6 +2,7 @@
 
 import re
 
+from shardlens.readers.hlo.opcodes import ELEMENTWISE, REARRANGING
 from shardlens.readers.hlo.shapes import parse_shape
 from shardlens.readers.hlo.syntax import NAME, Computation, Instruction, Module
 
@@ -20,6 +21,7 @@ _CALLEE_KEYS = {
     "custom-call": ("called_computations",),
     "custom-call-start": ("called_computations",),
 }
+_PLAIN = ELEMENTWISE | REARRANGING | {"broadcast", "get-tuple-element"}
 _CALLS = re.compile(rf", kind=\w++, calls=%({NAME})")
 _COMMENT = re.compile(r"/\*[^*]*+\*/")
 _MARK = re.compile(r"[,(){}\[\]]")
@@ -44,10 +46,22 @@ def link(module: Module) -> None:
                     instruction.operands = _operands(instruction, named, module)
             if opcode in _CALLEE_KEYS:
                 _link_callees(instruction, by_name, module)
+            elif opcode not in _PLAIN:
+                _check_opcode(instruction, module)
         if module.printed and computation.closed and not computation.marked_root:
             module.problems.append(f"The computation that starts on line {computation.line} has lost its ROOT line.")
         if module.entry and module.header is not None and not computation.name:
             module.problems.append(f"The instruction on line {computation.line} belongs to no computation.")
+
+
+def _check_opcode(instruction: Instruction, module: Module) -> None:
+    """Only collectives have groups, so one under another name is misspelt, or newer than this reader."""
+    known = instruction.kind or instruction.opcode.endswith(("-update", "-done"))
+    if not known and (instruction.attribute("replica_groups") or instruction.attribute("source_target_pairs")):
+        module.problems.append(
+            f"Line {instruction.line} has groups of devices, but {instruction.opcode:.40} is no known collective, "
+            "and is left out."
+        )
 
 
 def _link_callees(instruction: Instruction, by_name: dict[str, Computation], module: Module) -> None:
