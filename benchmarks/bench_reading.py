@@ -4,6 +4,7 @@ import re
 import time
 import tracemalloc
 from collections.abc import Callable
+from statistics import median
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import shardlens as sl
 
 MB = 10**6
-ROUNDS = 5
+ROUNDS = 11
 LAYERS = 4
 
 
@@ -81,13 +82,12 @@ def main() -> None:
     found = len(read(text).collectives)
     assert found == copies * len(read(step).collectives) > 0
 
-    times = [(seconds(read, text), seconds(jaxlib._hlo.hlo_module_from_text, text)) for _ in range(ROUNDS)]
-    ours, theirs = map(min, zip(*times, strict=True))
+    ratio = median(seconds(read, text) / seconds(jaxlib._hlo.hlo_module_from_text, text) for _ in range(ROUNDS))
     print(
-        f"{len(text) / MB:.1f} MB, {found:,} collectives: reading with findings takes {ours / theirs:.2f} times "
+        f"{len(text) / MB:.1f} MB, {found:,} collectives: reading with findings takes {ratio:.2f} times "
         "jaxlib's parser (goal: at most 1)"
     )
-    growth = min(seconds(read, longer) for _ in range(2)) / len(longer) / (ours / len(text))
+    growth = median(seconds(read, longer) / seconds(read, text) for _ in range(5)) * len(text) / len(longer)
     print(f"{len(longer) / MB:.1f} MB: each byte takes {growth:.2f} times as long (goal: about 1)")
 
     tracemalloc.start()

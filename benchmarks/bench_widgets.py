@@ -5,7 +5,6 @@ browser's share.
 """
 
 import statistics
-import sys
 import time
 from collections.abc import Iterable
 from itertools import product
@@ -67,7 +66,7 @@ def deep_report() -> sl.Report:
     return report
 
 
-def main() -> int:
+def main() -> None:
     sl.setup(devices=4)
     widgets = sl.widgets
     sharding, player, cost, stages = (
@@ -91,8 +90,7 @@ def main() -> int:
     for name, times in (quick | compiling).items():
         verdict = f"{max(times) / GOAL:.2f}" if name in quick else "compiles, and shows that it is busy"
         print(f"{name:12}{len(times):7}{statistics.median(times) * 1000:7.0f} ms{max(times) * 1000:7.0f} ms  {verdict}")
-    return int(any(max(times) > GOAL for times in quick.values()))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -27,7 +27,11 @@ def decode(escaped: str) -> str:
 
 def unescape(text: str) -> str:
     """Write out a Python or JSON string that holds the program, or a list of its lines."""
-    if re.search(r"""\\n["'],?\n""", text) and not any(STARTS_AS_CODE.match(line) for line in sample(text)):
+    if (
+        "\\" in text
+        and re.search(r"""\\n["'],?\n""", text)
+        and not any(STARTS_AS_CODE.match(line) for line in sample(text))
+    ):
         # pprint breaks a long line into neighbouring strings, with no comma between them.
         unlisted = _LISTED_LINE.sub(lambda m: decode(m[2]) + "\n" * bool(m[3] and not m[2].endswith("\\n")), text)
         if any(STARTS_AS_CODE.match(line) for line in sample(unlisted)):
@@ -36,7 +40,7 @@ def unescape(text: str) -> str:
         return "\n".join(_unlist(line) if _starts_a_list(line) else line for line in text.split("\n"))
     parts: list[str] = []
     done = position = 0
-    while match := ESCAPED_BREAK.search(text, position):
+    while (slash := text.find("\\", position)) >= 0 and (match := ESCAPED_BREAK.search(text, slash)):
         start = text.rfind("\n", 0, match.start()) + 1
         position = text.find("\n", match.start()) + 1 or len(text)
         line = text[start:position]

@@ -37,6 +37,7 @@ _OPENING_QUOTE = re.compile(
 )
 _NEXT_STRING = re.compile(r"""["'] ["']""")
 _MOST_PIECES = 100
+_EDGE = 1 << 19
 
 
 def unwrap(text: str) -> str:
@@ -49,9 +50,14 @@ def unwrap(text: str) -> str:
     text = strip_prefixes(text)
     if text is not joined:  # It may have been wrapped before it was quoted.
         text = _join_wrapped(text)
-    if "`" in text or '"""' in text or "'''" in text or "</" in text:
+    if "`" in text or any(_near_an_end(quote, text) for quote in ('"""', "'''", "</")):
         text = _QUOTES.sub("", _OPENING_QUOTE.sub("", text))
     return _FOREIGN_LINE.sub(_blank_unless_code, text)
+
+
+def _near_an_end(sign: str, text: str) -> bool:
+    """What wraps a module shows at its edges, so the middle of a long text need not be searched."""
+    return sign in text[:_EDGE] or sign in text[-_EDGE:]
 
 
 def _plain_characters(text: str) -> str:
@@ -60,8 +66,8 @@ def _plain_characters(text: str) -> str:
     if "\x1b" in text:
         text = _ANSI.sub("", text)
     for control in "\0\x1a\f":
-        text = text.replace(control, "")
-    if "<br" in text:
+        text = text.replace(control, "") if control in text else text
+    if _near_an_end("<br", text):
         text = re.sub(r"<br ?/?>\n?", "\n", text)
     if "&" in text and re.search(r"tensor&lt;|-&gt;|=&quot;|&nbsp;", text):
         text = html.unescape(text)

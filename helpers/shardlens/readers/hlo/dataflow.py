@@ -10,6 +10,8 @@ _CALLS = ("fusion", "call")
 _ALIASES = ("copy", "copy-start", "copy-done", "opt-barrier", "add-dependency", "domain")
 _PASSAGES = frozenset({*_CALLS, *_ALIASES, "get-tuple-element", "tuple", "while", "conditional"})
 """A value may pass through these unchanged."""
+_SHORT = 24
+"""A computation with fewer instructions, as most fusions are, is quicker to search than to index."""
 _LONGEST_PATH = 400
 """Bounds every walk, since damaged text may hold cycles."""
 
@@ -119,6 +121,14 @@ class Dataflow:
 
     def _direct_users(self, instruction: Instruction, path: tuple[int, ...]) -> list[tuple[Instruction, int]]:
         computation = instruction.parent
+        if not path and len(computation.instructions) < _SHORT:
+            return [
+                (user, number)
+                for user in computation.instructions
+                if instruction in user.operands
+                for number, operand in enumerate(user.operands)
+                if operand is instruction
+            ]
         if computation not in self._users:
             users = self._users[computation] = defaultdict(list)
             for user in computation.instructions:
