@@ -339,7 +339,10 @@ for name, plan in PLANS.items():
 # %%
 reports["data"].timeline()
 
-# %%
+# %% tags=["nbval-ignore-output"]
+in_both_loops = [c for c in reports["FSDP"].collectives if [loop.trips for loop in c.loops] == [2, 3]]
+
+assert {c.backward for c in in_both_loops if c.kind == "all-gather"} == {False, True} or not on_cpu
 reports["FSDP"].timeline()
 
 # %% [markdown]

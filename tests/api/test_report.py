@@ -128,6 +128,7 @@ def test_a_device_that_a_permute_leaves_out_sends_nothing(rounds, blocks, who):
     sent = blocks * report.collectives[0].operand_bytes
     assert report.sent_bytes == report.to_dict()["sent_bytes"] == sent
     assert f"{who} sends {sent} B per call" in str(report) and f"{who} sends {sent} B" in str(report.timeline())
+    assert ("no device sends all of these" in str(report)) == (blocks < len(rounds))
 
 
 def test_compare(looped):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from shardlens.model.program import Program
 from shardlens.views import palette
 from shardlens.views.canvas import Box, Canvas, column, words
+from shardlens.views.traffic_text import uneven_note
 
 PASSES = {"forward": palette.FORWARD, "backward": palette.BACKWARD, "both": palette.MUTED, "unknown": palette.MUTED}
 PASS_NAMES = {"forward": "forward", "backward": "backward", "both": "both passes", "unknown": "pass unknown"}
@@ -30,7 +31,7 @@ def bar(canvas: Canvas, x: float, y: float, length: float | None, colour: str, p
 def caveats(program: Program) -> list[str]:
     """Why the picture may not be the whole story."""
     found = [] if program.partitioned else ["The program is not partitioned yet, so the compiler may add collectives."]
-    return found + ["Traffic inside custom kernels is not shown."] * bool(program.kernels)
+    return found + uneven_note(program) + ["Traffic inside custom kernels is not shown."] * bool(program.kernels)
 
 
 def titled(title: str, sentence: str, body: Iterable[Canvas], keys: Iterable[str] = ()) -> Canvas:

@@ -10,7 +10,7 @@ from shardlens.model.source import Source
 from shardlens.model.traffic import Traffic, sent_by, total, traffic_of
 from shardlens.model.units import format_bytes, format_seconds, plural, three_digits
 from shardlens.views.document import Block, Paragraph, Row, Table
-from shardlens.views.traffic_text import sender, traffic_summary
+from shardlens.views.traffic_text import sender, traffic_summary, uneven_note
 
 MOST_ROWS = 40
 MOST_FINDINGS = 10
@@ -108,7 +108,7 @@ def report_blocks(
         blocks.append(Paragraph(message, lead, flagged=True))
     if len(told) > MOST_FINDINGS:
         blocks.append(Paragraph(f"{len(told) - MOST_FINDINGS:,} more findings are in .findings and the JSON."))
-    return blocks + [Paragraph(note, "Note:") for note in program.notes]
+    return blocks + [Paragraph(note, "Note:") for note in (*uneven_note(program), *program.notes)]
 
 
 def memory_blocks(memory: Memory) -> list[Block]:

@@ -1,13 +1,20 @@
 """The sentence that sums up a program's traffic, in tables and pictures alike."""
 
 from shardlens.model.program import Program
-from shardlens.model.traffic import is_uneven, sent_by
+from shardlens.model.traffic import is_uneven, sent_by, total
 from shardlens.model.units import format_bytes, plural
 
 
 def sender(program: Program) -> str:
     """Whom a total is about."""
     return "the busiest device" if is_uneven(program.collectives, program.devices) else "each device"
+
+
+def uneven_note(program: Program) -> list[str]:
+    """Why the parts may add up to more than the total."""
+    parts = total(c.total_sent_bytes for c in program.collectives)
+    said = "A permute leaves some devices out, so no device sends all of these."
+    return [said] * (parts != sent_by(program.collectives))
 
 
 def traffic_summary(program: Program) -> str:
