@@ -143,12 +143,11 @@ with jax.set_mesh(mesh):  # With a mesh set, a bare spec stands for a NamedShard
     double = jax.jit(lambda x: 2 * x, out_shardings=P("dp", None))
     double_report = sl.inspect(double, x)
 
-sl.assert_traffic(double_report, {"all-gather@tp": 1}, allow_findings=True)
+sl.assert_traffic(double_report, {"all-gather@tp": 1})
 double_report
 
 # %% [markdown]
-# Dropping `tp` from the spec costs an all-gather over `tp`. (A report adds a **finding** where traffic looks wasted,
-# and `assert_traffic` fails on one unless you allow it. A finding is a suggestion: here we asked for the gather.)
+# Dropping `tp` from the spec costs an all-gather over `tp`.
 #
 # `out_shardings` is also how to create an array that is too large for one device, such as a model's weights. A function
 # with no array arguments has no data to follow, but told where its result goes, each device computes just its own
@@ -318,8 +317,8 @@ sl.compare(free=free_report, steered=steered_report)
 # %% [markdown]
 # An all-to-all turns the batch from rows to columns, and an all-reduce finishes the product: the same result, in the
 # same place, for under a seventh of the bytes. A constraint changes where the work is done, and, rounding aside, not
-# its result. The finding says that even this could be cheaper: each device keeps a quarter of the sum, so a
-# reduce-scatter would do.
+# its result. A report adds a **finding** where traffic looks wasted. This one says that even the steered program could
+# be cheaper: each device keeps a quarter of the sum, so a reduce-scatter would do.
 #
 # Note that `None` in a constraint is an order too: "do not split this dimension". To leave a dimension to the compiler,
 # write `P.UNCONSTRAINED`.

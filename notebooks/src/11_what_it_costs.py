@@ -169,11 +169,8 @@ def fsdp_seconds(tokens_per_chip, width):
 
 for tokens, width in [(512, 4096), (512, 16384), (8192, 4096), (8192, 16384)]:
     compute, communication = fsdp_seconds(tokens, width)
-    print(
-        f"{tokens:5} tokens, width {width:5}: compute {compute * 1e6:6,.0f} µs, gather {communication * 1e6:5,.0f} µs,",
-        end=" ",
-    )
-    print(f"ratio {compute / communication:.2f}")
+    print(f"{tokens:5} tokens, width {width:5}: compute {compute * 1e6:6,.0f} µs,", end=" ")
+    print(f"gather {communication * 1e6:5,.0f} µs, ratio {compute / communication:.2f}")
 assert round(PEAK / (2 * LINK), -2) == 2200 and np.isclose(*fsdp_seconds(PEAK / (2 * LINK), 4096))
 
 # %% [markdown]

@@ -392,16 +392,15 @@ print(f"Without recomputing, each device needs {extra_gib / layers_gib:.0f} more
 # weights stay `float32`.
 #
 # **Predict.** Does plain data parallelism fit? Remember that a step also holds a gradient for each weight. And which
-# plan spends least time on the links? As in [lesson 11](11_what_it_costs.ipynb), an axis has one ring for each factor
-# of 4, and a ring carries 180 GB a second.
+# plan spends least time on the links? On this slice an axis gets one ring for each factor of 4, and a ring carries 180
+# GB a second ([lesson 11](11_what_it_costs.ipynb)).
 
 # %%
 LARGE = shapes_of(vocabulary=32_000, width=4096, hidden=21_504, heads=32, layers=32)
 LARGE_BATCH = (8, 64, 2049)
 parameters = sum(counts(LARGE))
-print(
-    f"{parameters / 1e9:.1f} billion parameters\n{'GB a chip':26}{'with gradient':>14}{'sent: dp':>10}{'tp':>6}{'seconds':>9}"
-)
+print(f"{parameters / 1e9:.1f} billion parameters")
+print(f"{'GB a chip':26}{'with gradient':>14}{'sent: dp':>10}{'tp':>6}{'seconds':>9}")
 
 for plan in (Plan(64, 1), Plan(64, 1, fsdp=True), Plan(16, 4, fsdp=True), Plan(4, 16, fsdp=True)):
     held = stored_bytes(plan, LARGE) * 4 / 3

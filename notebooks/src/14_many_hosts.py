@@ -29,10 +29,10 @@ from jax.sharding import PartitionSpec as P
 #
 # A **host** is a computer with a few accelerators plugged into it. So far one Python process has driven every device.
 # With several hosts, each runs its own process, **every process runs the same program**, and none is in charge. You
-# start them yourself, and each begins with one call that finds the others:
+# start them yourself, and each begins with one call that finds the others, giving its own `process_id`:
 #
 # ```python
-# jax.distributed.initialize(coordinator_address="127.0.0.1:1234", num_processes=2, process_id=0)  # or 1
+# jax.distributed.initialize(coordinator_address="127.0.0.1:1234", num_processes=2, process_id=0)
 # ```
 #
 # `sl.run_on_hosts(f)` does that on this machine. It starts two processes with four CPU devices each, makes that call

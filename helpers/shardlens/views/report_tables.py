@@ -172,7 +172,9 @@ def comparison_blocks(columns: Mapping[str, tuple[Program, Sequence[Finding], st
         traffic_of(replace(c, axes=named[c.groups]) if c.axes is None and c.groups in named else c for c in collectives)
         for collectives in (program.collectives for program in programs)
     ]
-    rows = [Row(["compiler", *compilers])]
+    # A recording's long name, repeated, would crowd out the figures.
+    others = ("the same" if name == compilers[0] and len(name) > 30 else name for name in compilers[1:])
+    rows = [Row(["compiler", compilers[0], *others])]
     for kind, axes in sorted({key for one in traffic for key in one}, key=str):
         cells = [_sent_and_count(one.get((kind, axes))) for one in traffic]
         rows.append(Row([f"{kind} over {_axes(axes)}" if axes else kind, *cells]))
