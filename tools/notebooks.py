@@ -82,6 +82,14 @@ def normalise(notebook: nbformat.NotebookNode) -> None:
     )
 
 
+def keep_timings(notebook: nbformat.NotebookNode, before: nbformat.NotebookNode) -> None:
+    """No two runs take equally long, so a cell tagged `timing` keeps its stored output until its code changes."""
+    stored = {cell.source: cell.outputs for cell in before.cells if cell.get("outputs")}
+    for cell in notebook.cells:
+        if "timing" in cell.metadata.get("tags", ()):
+            cell.outputs = stored.get(cell.source, cell.outputs)
+
+
 def main(prefixes: list[str]) -> None:
     if jax.__version__ != WRITER:
         sys.exit(f"JAX {WRITER} writes the notebooks, and this is JAX {jax.__version__}. Run `make notebooks`.")
@@ -92,6 +100,8 @@ def main(prefixes: list[str]) -> None:
             execute(notebook, JAX_PLATFORMS="cpu")
         except CellExecutionError as error:
             sys.exit(f"{name} failed, and its notebook is left as it was.\n{error}")
+        if stored.exists():
+            keep_timings(notebook, nbformat.read(stored, 4))
         normalise(notebook)
         nbformat.write(notebook, stored)
         print(f"wrote {stored.name} ({stored.stat().st_size // 1000} kB)")

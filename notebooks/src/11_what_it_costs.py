@@ -372,7 +372,7 @@ print("device 0 sends to", targets)
 # so we wait with `block_until_ready`.
 
 
-# %% tags=["nbval-ignore-output"]
+# %% tags=["nbval-ignore-output", "timing"]
 def seconds(function, *arguments):
     times = []
     for _ in range(6):

@@ -48,7 +48,7 @@ def test_outputs_are_pictures_and_text(name, notebook, code):
 
 def test_few_outputs_are_ignored_and_those_assert_their_claim(code):
     tags = {tag for cell in code for tag in cell.metadata.get("tags", ())}
-    assert tags <= {"exercise", "nbval-ignore-output"}
+    assert tags <= {"exercise", "nbval-ignore-output", "timing"}
     assert not any("NBVAL_" in cell.source for cell in code)
     ignored = [cell for cell in code if "nbval-ignore-output" in cell.metadata.get("tags", ())]
     assert 5 * len(ignored) <= sum(bool(cell.outputs) for cell in code)

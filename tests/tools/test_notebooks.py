@@ -4,7 +4,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from tools.notebooks import normalise, sync
+from tools.notebooks import keep_timings, normalise, sync
 
 
 @pytest.fixture
@@ -47,3 +47,15 @@ def test_two_runs_store_the_same():
         return nbformat.writes(notebook)
 
     assert run(1, ["/a/ipykernel_1/2.py ", "<f at 0x1f>\n"]) == run(2, ["/b/ipykernel_3/4.py <f at 0x2e>\n"])
+
+
+def test_a_timing_is_kept_until_its_code_changes():
+    def run(printed, *sources):
+        cells = [new_code_cell(source, outputs=[new_output("stream", text=printed)]) for source in sources]
+        for cell in cells[1:]:
+            cell.metadata.tags = ["timing"]
+        return new_notebook(cells=cells)
+
+    now = run("new", "plain()", "timed()", "edited()")
+    keep_timings(now, run("old", "plain()", "timed()", "unedited()"))
+    assert [cell.outputs[0].text for cell in now.cells] == ["new", "old", "new"]
