@@ -21,7 +21,7 @@ QUIET = "HloModule jit_ones\n\nENTRY %main () -> f32[] {\n  ROOT %one = f32[] co
 def test_encodings(text, encoding, tmp_path):
     path = tmp_path / "my dump.txt"
     path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    for source in (path, str(path), path.read_bytes(), gzip.compress(path.read_bytes())):
+    for source in (path, str(path), path.read_bytes(), gzip.compress(path.read_bytes(), mtime=0)):
         assert traffic(read_program(source)) == TRAFFIC
 
 
@@ -36,7 +36,7 @@ def test_a_missing_file_is_named(name):
     [
         (b"ML\xefR\x0dStableHLO_v1", "MLIR bytecode"),
         (b"PK\x03\x04", "zip archive"),
-        (gzip.compress(HLO.encode())[:50], "damaged gzip"),
+        (gzip.compress(HLO.encode(), mtime=0)[:50], "damaged gzip"),
         (bytes(range(256)), "binary"),
         (bytes(100), "binary"),
         (b"", "is empty"),
@@ -65,7 +65,7 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
 
 def test_the_limit_holds_for_text_and_after_unpacking(monkeypatch):
     monkeypatch.setattr(files, "MAX_TEXT_BYTES", 1024)
-    for source in (HLO, gzip.compress(b"a" * 5000)):
+    for source in (HLO, gzip.compress(b"a" * 5000, mtime=0)):
         with pytest.raises(sl.ShardlensError, match="larger than 1 KiB"):
             read_program(source)
 

@@ -8,6 +8,7 @@ import threading
 import jax
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -121,3 +122,18 @@ def test_only_a_long_step_shows_progress(capsys, monkeypatch):
     with progress.progress("Compiling", every=0.01):
         ticked.wait(60)
     assert shown[0].startswith("\rCompiling: ") and shown[-1].startswith("\rCompiling took ")
+
+
+def test_a_kernel_finds_its_recording_from_any_file_and_an_edited_one_does_not(monkeypatch):
+    def asked_for(file, factor):
+        names = {}
+        exec(compile(f"def kernel(x, out):\n    out[...] = {factor} * x[...]", file, "exec"), names)
+        block = jax.ShapeDtypeStruct((8, 128), "float32")
+        with pytest.raises(sl.ShardlensError, match="no recording"):
+            sl.inspect(pl.pallas_call(names["kernel"], block), block, target="v5e:2x2")
+        return identities.pop()
+
+    identities = []
+    monkeypatch.setattr(tpu, "has_libtpu", lambda: False)
+    monkeypatch.setattr(recordings, "load", lambda target, identity: identities.append(identity))
+    assert asked_for("one.py", 2) == asked_for("another.py", 2) != asked_for("one.py", 3)

@@ -108,6 +108,6 @@ def _identity(lowered: jax.stages.Lowered, jaxpr: Callable[[], str] | None) -> s
     text = lowered.as_text()
     if jaxpr is None or "@tpu_custom_call" not in text:
         return text
-    # A Pallas kernel's body is bytecode with file names in it; its jaxpr stands in for it.
-    text = re.sub(r"body\\22: ?\\22[\w+/=]+", "", text)
+    # A Pallas kernel's body and locations are bytecode with file names in it; its jaxpr stands in for them.
+    text = re.sub(r"(?:body|debug_locations)\\22: ?\\22[\w+/=]+", "", text)
     return text + re.sub(r" at (?:0x[0-9a-f]+|\S+:\d+)", "", jaxpr())

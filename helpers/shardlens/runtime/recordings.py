@@ -82,7 +82,7 @@ def keep_if_asked(target: str, identity: Callable[[], str], hlo: str, memory: Me
         return f'"{name}"'
 
     hlo = _FILE_TABLE.sub(lambda table: re.sub(r'"(.*)"', rename, table[0]), hlo)
-    hlo = re.sub(r'("body": ?")[\w+/=]+', r"\1", hlo)  # A kernel's bytecode holds paths too.
+    hlo = re.sub(r'("(?:body|debug_locations)": ?")[\w+/=]+', r"\1", hlo)  # A kernel's bytecode holds paths too.
     path = _path(Path(folder), target, identity())
     path.parent.mkdir(parents=True, exist_ok=True)
     recording = Recording(target, versions, hlo, memory, files)
