@@ -1,7 +1,10 @@
 """The real TPU compiler, with or without a chip."""
 
 import importlib.metadata
-from collections.abc import Callable
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -90,13 +93,27 @@ def _libtpu_version() -> str:
         return "of unknown version"
 
 
+@contextmanager
+def _without_hugepage_remark() -> Iterator[None]:
+    """As it loads into conda's Python, libtpu logs a harmless error straight to stderr. Any other line is passed on."""
+    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if b"hugepage_text.cc" not in line)
+
+
 def _chips(slice_: Slice, count: int, meshes: tuple[Mesh, ...]) -> list[Any]:
     """One chip of the slice for each position of the mesh."""
     prepare_libtpu()
     host_bounds = (*slice_.shape, 1)[:3] if slice_.size < 4 else None
     try:
         # A v4 chip's two cores work as one device, as they do on Cloud TPU.
-        chips = compat.tpu_topology_devices(str(slice_), host_bounds, megacore=slice_.chip.name == "v4")
+        with _without_hugepage_remark():
+            chips = compat.tpu_topology_devices(str(slice_), host_bounds, megacore=slice_.chip.name == "v4")
     except RuntimeError as error:
         raise ShardlensError(
             f"libtpu knows no slice {slice_}. Slices are built from hosts of 2x2 chips: try one such as "
