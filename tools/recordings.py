@@ -34,7 +34,8 @@ def record(folder: Path) -> None:
 def _facts(path: Path) -> dict[str, object]:
     """What a lesson can show of a recording."""
     recording = recordings.read(path)
-    collectives = sl.read(recording.hlo).to_dict()["collectives"]
+    # Lines of the text move with its table of stack frames, whose length depends on the kernel's own version.
+    collectives = [each | {"text_line": None} for each in sl.read(recording.hlo).to_dict()["collectives"]]
     return {"versions": recording.versions, "memory": recording.memory, "collectives": collectives}
 
 
