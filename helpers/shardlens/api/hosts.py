@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from shardlens.api.arguments import require_function, require_timeout
 from shardlens.model.errors import ShardlensError
 from shardlens.model.units import printable
 
@@ -38,16 +39,11 @@ def run_on_hosts(
     processes talk over loopback only, and are gone when this returns or raises. If one fails, or the function takes
     over `timeout` seconds, a `ShardlensError` says what became of each.
     """
-    if not callable(fn):
-        raise ShardlensError(
-            f"sl.run_on_hosts takes a function, not {type(fn).__name__}. Write sl.run_on_hosts(f, x), "
-            "not sl.run_on_hosts(f(x))."
-        )
+    require_function(fn, "sl.run_on_hosts")
     for name, count, limit in (("hosts", hosts, MAX_HOSTS), ("devices", devices, MAX_DEVICES_PER_HOST)):
         if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= count <= limit:
             raise ShardlensError(f"{name} must be a whole number from 1 to {limit}, not {count!r}. Try {name}=2.")
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
-        raise ShardlensError(f"timeout must be a number of seconds above 0, not {timeout!r}. Try timeout=300.")
+    require_timeout(timeout)
     from shardlens.runtime.hosts import run
 
     results, printed = zip(*run(fn, args, int(hosts), int(devices), timeout), strict=True)

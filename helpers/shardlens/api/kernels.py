@@ -1,12 +1,11 @@
 """`watch_kernel`: what a Pallas TPU kernel does on each device, and what can go wrong."""
 
 import functools
-import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from shardlens.analysis.ordering import deliveries, find_faults, rows
-from shardlens.model.errors import ShardlensError
+from shardlens.api.arguments import require_function, require_timeout
 from shardlens.model.kernel import Launch, Race
 from shardlens.views import kernel_text
 
@@ -73,13 +72,8 @@ def watch_kernel(fn: Callable[..., Any], /, *args: Any, timeout: float = 300) ->
     The kernels need no `interpret=`. A race is reported if any timing of the recorded steps allows it. A deadlock
     ends the run as soon as no device can go on, however slow the machine; `timeout` seconds end an endless loop.
     """
-    if not callable(fn):
-        raise ShardlensError(
-            f"sl.watch_kernel takes a function, not {type(fn).__name__}. Write sl.watch_kernel(f, x), "
-            "not sl.watch_kernel(f(x))."
-        )
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
-        raise ShardlensError(f"timeout must be a number of seconds above 0, not {timeout!r}. Try timeout=300.")
+    require_function(fn, "sl.watch_kernel")
+    require_timeout(timeout)
     from shardlens.runtime.kernels import watch
 
     return KernelRun(*watch(fn, args, timeout))
