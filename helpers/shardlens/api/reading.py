@@ -18,13 +18,13 @@ from shardlens.model.errors import ShardlensError
 from shardlens.model.hlo.graph import Graph, Graphs
 from shardlens.model.limits import MAX_DEVICES
 from shardlens.model.mesh import Mesh
+from shardlens.model.report.memory_log import MemoryLog
 from shardlens.model.report.program import ProgramSummary
 from shardlens.model.units import plural
 from shardlens.readers import Loaded, load, load_module, read_module
 from shardlens.readers.memory_logs import find_memory_log
 from shardlens.readers.protobufs import hlo_module_in, is_trace
-from shardlens.readers.saved_answers import memory_log
-from shardlens.readers.saved_json import Record, find_report, read_saved
+from shardlens.readers.saved_json import Record, find_report, read_findings, read_program
 from shardlens.readers.text.modules import has_header
 
 
@@ -39,13 +39,13 @@ def read(source: str | bytes | os.PathLike | dict, mesh: Any = None) -> Report:
     """
     named = None if mesh is None else parse_mesh(mesh)
     if isinstance(source, dict):
-        return _saved(Record(copy.deepcopy(source), "The dict"), "The dict", named)
+        return _saved(Record(copy.deepcopy(source), "The dict"), named)
     loaded = load(source)
     what, content, notes, path = loaded
     if isinstance(content, bytes):
         return _from_protobuf(loaded, content, named)
     if record := find_report(content, what):
-        return _saved(record, what, named)
+        return _saved(record, named)
     log = find_memory_log(content, what)
     if log and not has_header(content):
         return LogReport(log)
@@ -62,11 +62,12 @@ def read(source: str | bytes | os.PathLike | dict, mesh: Any = None) -> Report:
     return report
 
 
-def _saved(record: Record, what: str, named: Mesh | None) -> Report:
-    found = read_saved(record, what)
-    if log := memory_log(record):
-        return LogReport(log)
-    saved = SavedReport(found)
+def _saved(record: Record, named: Mesh | None) -> Report:
+    program = read_program(record)
+    findings, memory = tuple(read_findings(record, program.collectives)), record.get("memory", Record | None)
+    if memory and "request" in memory.data:
+        return LogReport(memory.build(MemoryLog, name=program.name, platform=record.get("platform", str)))
+    saved = SavedReport(record, program, findings)
     if named and str(named) != str(saved.mesh):
         saved.name_axes(with_mesh(saved.program, named))
     return saved

@@ -1,21 +1,30 @@
-"""A report that was saved as JSON, back to the model. Every field is checked, since files get cut and edited."""
+"""Read a report that was saved as JSON back into the model.
+
+Files get cut and edited, so every field is checked against the type hint that the model gives it.
+"""
 
 import ast
+import dataclasses
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice, permutations
-from typing import Any, NoReturn, TypeVar
+from types import GenericAlias, UnionType
+from typing import Any, NoReturn, TypeVar, get_args
 
 from shardlens.model.domains import LINKS, Domains
 from shardlens.model.errors import ShardlensError
 from shardlens.model.hlo.operations import COLLECTIVES, PAIRWISE
 from shardlens.model.limits import MAX_DEVICES
 from shardlens.model.mesh import Groups, Mesh
-from shardlens.model.report.program import REPORT_FORMAT, Collective, EnclosingLoop, Finding, Operand, ProgramSummary
+from shardlens.model.report.cost import CollectiveCost, CostEstimate, Schedule, Work
+from shardlens.model.report.memory_use import MemoryUse
+from shardlens.model.report.occupancy import Kind, LiveArray
+from shardlens.model.report.program import REPORT_FORMAT, Collective, Finding, Operand, ProgramSummary
+from shardlens.model.report.values import Rule, Value
 from shardlens.model.source import Source
+from shardlens.model.topology import Topology
 from shardlens.model.units import plural
 
 T = TypeVar("T")
@@ -33,64 +42,85 @@ _HEAD = 1 << 16
 _LARGEST = 1 << 300
 """A product of three such numbers is still a float."""
 _MOST_ORDERS = 720
+_MOST_VALUES = 1 << 24
 _FIX = "Save it again, with json.dump(report.to_dict(), file) or shardlens FILE --json."
+_ONLY_AT_PEAK = "This report was saved with times at peak rates only. Inspect the program again for the time to expect."
 _NAMES = {str: "text", int: "a whole number, 0 or more", float: "a number", bool: "true or false", list: "a list"}
 _REQUIRED: Any = object()
+_ADDED_LATER: dict[type, tuple[str, ...]] = {
+    Collective: ("scope", "stack", "result_types", "link"),
+    Operand: ("scope", "stack"),
+    Finding: ("story",),
+    MemoryUse: ("approximate", "device_bytes"),
+    LiveArray: ("callers", "unread"),
+    CostEstimate: ("unknown_kernels", "operations", "host"),
+    CollectiveCost: ("link",),
+    Work: ("callers",),
+}
+"""The fields that older reports lack, and that then take the model's default."""
+_OLDER_TIMES = {"ideal": "seconds", "expected": "seconds", "waiting": "exposed"}
+"""Older reports have times at peak rates only, so one field stands for both kinds."""
 
 
 class Record:
     """One JSON object of a report. A field that is missing or of the wrong type is refused by its path."""
 
-    def __init__(self, data: object, what: str, path: str = "") -> None:
-        self._what, self._path = what, path
+    def __init__(self, data: object, what: str, path: str = "", shared: dict[Any, Any] | None = None) -> None:
+        self.what, self._path, self._shared = what, path, {} if shared is None else shared
         if not isinstance(data, dict):
             self.refuse("", f"is {data!r:.40}, not an object")
         self.data: dict[str, Any] = data
 
     def refuse(self, key: str, fault: str) -> NoReturn:
         field = f"{self._path}.{key}".strip(".") or "it"
-        raise ShardlensError(f"{self._what} is a damaged report: {field} {fault}. {_FIX}")
+        raise ShardlensError(f"{self.what} is a damaged report: {field} {fault}. {_FIX}")
 
-    def _checked(self, key: str, value: Any, kind: type) -> Any:
-        if kind is dict:
-            return Record(value, self._what, f"{self._path}.{key}")
-        fits = type(value) is kind or (kind is float and type(value) is int)
-        if not fits or (kind in (int, float) and not 0 <= value < _LARGEST):
-            shown = "too large" if type(value) is int and abs(value) >= _LARGEST else f"{value!r:.40}"
-            self.refuse(key, f"is {shown}, not {_NAMES[kind]}")
-        return value
-
-    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        """A `default` is for a field that older reports lack. A `dict` comes back as a `Record`."""
+    def get(self, key: str, hint: Any, default: Any = _REQUIRED) -> Any:
+        """Convert a field to the type `hint`. A `default` is for a field that older reports lack."""
         if key in self.data:
-            return self._checked(key, self.data[key], kind)
+            return self._convert(key, self.data[key], hint)
         if default is _REQUIRED:
             self.refuse(key, "is missing")
         return default
 
-    def maybe(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        """As `get`, for a field that may be null."""
-        return None if self.data.get(key, default) is None else self.get(key, kind, default)
+    def build(self, model: type[T], **given: Any) -> T:
+        """Make one of the model's dataclasses. The fields that are not `given` are read by their names and hints."""
+        for name, field in model.__dataclass_fields__.items():  # type: ignore[attr-defined]
+            if name in given:
+                continue
+            if name in self.data:
+                given[name] = self._convert(name, self.data[name], field.type)
+            elif name not in _ADDED_LATER.get(model, ()):
+                given[name] = self.get(_OLDER_TIMES.get(name, name), field.type)
+        return model(**given)
 
-    def each(self, key: str, kind: type, default: Any = _REQUIRED) -> tuple[Any, ...]:
-        return tuple(self._checked(f"{key}[{i}]", value, kind) for i, value in enumerate(self.get(key, list, default)))
+    def share(self, value: T) -> T:
+        """Give one object for equal values, as a reader of compiler text does. Reports group them by identity."""
+        return self._shared.setdefault(value, value)
 
-    def maybe_each(self, key: str, kind: type, default: Any = _REQUIRED) -> tuple[Any, ...] | None:
-        return None if self.maybe(key, list, default) is None else self.each(key, kind)
-
-    def source(self) -> Source | None:
-        record = self.maybe("source", dict)
-        return record and _source(record)
-
-    def frames(self, key: str) -> tuple[Source, ...]:
-        return tuple(map(_source, self.each(key, dict, [])))
-
-
-@dataclass(frozen=True)
-class Saved:
-    record: Record
-    program: ProgramSummary
-    findings: tuple[Finding, ...]
+    def _convert(self, key: str, value: Any, hint: Any) -> Any:
+        if isinstance(hint, UnionType):  # X | None
+            if value is None:
+                return None
+            hint = hint.__args__[0]
+        if isinstance(hint, GenericAlias):  # tuple[X, ...]
+            item_hint, listed = hint.__args__[0], self._convert(key, value, list)
+            items = tuple(self._convert(f"{key}[{i}]", item, item_hint) for i, item in enumerate(listed))
+            return self.share(items) if item_hint is Source else items
+        if hint in _NAMES:
+            fits = type(value) is hint or (hint is float and type(value) is int)
+            if not fits or (hint in (int, float) and not 0 <= value < _LARGEST):
+                shown = "too large" if type(value) is int and abs(value) >= _LARGEST else f"{value!r:.40}"
+                self.refuse(key, f"is {shown}, not {_NAMES[hint]}")
+            return value
+        if hint is Kind or hint is Rule:  # A later version may have more rules, but no more kinds of array.
+            if self._convert(key, value, str) not in get_args(hint) and hint is Kind:
+                self.refuse(key, f"is none of {', '.join(get_args(hint))}")
+            return value
+        record = Record(value, self.what, f"{self._path}.{key}", self._shared)
+        if hint is Record:
+            return record
+        return self.share(record.build(hint)) if hint is Source else record.build(hint)
 
 
 def find_report(text: str, what: str) -> Record | None:
@@ -138,60 +168,44 @@ def _parse(text: str, start: int) -> tuple[Any, int]:
     return json.loads(data) if isinstance(data, str) else data, end
 
 
-def read_saved(record: Record, what: str) -> Saved:
-    version = record.get("format", int)
+def read_program(report: Record) -> ProgramSummary:
+    """Read a saved report's collectives, and the devices that they run on."""
+    version = report.get("format", int)
     if version > REPORT_FORMAT:
         raise ShardlensError(
-            f"{what} is a report of format {version}, from a newer shardlens. This one reads format {REPORT_FORMAT}: "
-            "upgrade shardlens, or save the report again with this one."
+            f"{report.what} is a report of format {version}, from a newer shardlens. This one reads format "
+            f"{REPORT_FORMAT}: upgrade shardlens, or save the report again with this one."
         )
     if version < 1:
-        record.refuse("format", "is 0, and formats start at 1")
-    devices = record.maybe("devices", int)
+        report.refuse("format", "is 0, and formats start at 1")
+    devices = report.get("devices", int | None)
     if devices is not None and devices > MAX_DEVICES:
-        record.refuse("devices", f"is past the limit of {MAX_DEVICES:,}")
-    shared: dict[Any, Any] = {}
-    domains = _domains(record)
-    collectives = [
-        _collective(each, lambda x: shared.setdefault(x, x), domains) for each in record.each("collectives", dict)
-    ]
-    mesh = _mesh(record, collectives)
-    if mesh:
-        on_mesh = {key: _lies_on(mesh, c) for key, c in _placings(collectives).items()}
-        collectives = [replace(c, mesh=mesh) if on_mesh.get(_placing(c)) else c for c in collectives]
-    compiler, notes = record.get("compiler", str), record.each("notes", str)
+        report.refuse("devices", f"is past the limit of {MAX_DEVICES:,}")
+    domains = _domains(report)
+    collectives = [_collective(each, domains) for each in report.get("collectives", tuple[Record, ...])]
+    placed = {_placing(c): c for c in collectives if c.groups and c.axes is not None}
+    if mesh := _mesh(report, placed.values()):
+        on_mesh = {key for key, c in placed.items() if _lies_on(mesh, c)}
+        collectives = [dataclasses.replace(c, mesh=mesh) if _placing(c) in on_mesh else c for c in collectives]
+    compiler, notes = report.get("compiler", str), report.get("notes", tuple[str, ...])
     named = re.search(r"for (CPU|GPU|TPU)|lib(tpu)", compiler)
-    program = ProgramSummary(
-        record.get("name", str),
+    return ProgramSummary(
+        report.get("name", str),
         "mlir" if compiler.startswith("MLIR") else "hlo",
         tuple(collectives),
         devices=devices,
         meshes=(mesh,) if mesh else (),
-        partitioned=record.get("partitioned", bool),
-        incomplete=record.get("incomplete", bool, any(map(_OLD_DOUBT.search, notes))),
-        platform=record.maybe("platform", str, named and (named[1] or named[2]).lower()),
-        kernels=record.each("kernels", str, []),
+        partitioned=report.get("partitioned", bool),
+        incomplete=report.get("incomplete", bool, any(map(_OLD_DOUBT.search, notes))),
+        platform=report.get("platform", str | None, named and (named[1] or named[2]).lower()),
+        kernels=report.get("kernels", tuple[str, ...], ()),
         notes=notes,
         domains=domains,
     )
-    return Saved(record, program, tuple(_finding(each, collectives) for each in record.each("findings", dict)))
-
-
-def _source(record: Record) -> Source:
-    return Source(record.get("file", str), record.get("line", int))
-
-
-def _origin(record: Record, share: Callable[[T], T]) -> dict[str, Any]:
-    return {
-        "source": share(record.source()),  # type: ignore[arg-type]
-        "backward": record.maybe("backward", bool),
-        "scope": record.get("scope", str, ""),
-        "stack": share(tuple(map(_source, record.each("stack", dict, [])))),  # type: ignore[arg-type]
-    }
 
 
 def _groups(record: Record, kind: str) -> Groups | None:
-    groups = record.maybe_each("groups", list)
+    groups = record.get("groups", tuple[list, ...] | None)
     if groups == () and kind not in PAIRWISE:
         record.refuse("groups", "is empty")
     for group in groups or ():
@@ -199,11 +213,11 @@ def _groups(record: Record, kind: str) -> Groups | None:
             record.refuse("groups", "holds a group that is no list of devices")
         if kind in PAIRWISE and len(group) != 2:
             record.refuse("groups", f"holds a group that is no pair, as those of a {kind} are")
-    return None if groups is None else tuple(map(tuple, groups))
+    return None if groups is None else record.share(tuple(map(tuple, groups)))
 
 
 def _domains(report: Record) -> Domains | None:
-    record = report.maybe("domains", dict, None)
+    record = report.get("domains", Record | None, None)
     if record is None:
         return None
     word, members = record.get("kind", str), _groups(record, "")
@@ -212,76 +226,83 @@ def _domains(report: Record) -> Domains | None:
     return Domains(word, members) if members else None
 
 
-def _collective(record: Record, share: Callable[[Any], Any], domains: Domains | None) -> Collective:
-    """`share` gives one object for equal values, as a report that was read from compiler text has."""
+def _collective(record: Record, domains: Domains | None) -> Collective:
     kind = record.get("kind", str)
     if kind not in COLLECTIVES:
         record.refuse("kind", f"is {kind!r:.40}, which is no collective that this version of shardlens knows")
-    return Collective(
-        kind,
-        share(_groups(record, kind)),
-        record.maybe("operand_bytes", int),
-        record.maybe("result_bytes", int),
-        record.maybe("count", int),
-        record.maybe_each("axes", str),
-        operands=tuple(
-            Operand(each.get("type", str), each.maybe("bytes", int), **_origin(each, share))
-            for each in record.each("operands", dict)
-        ),
-        reason=record.maybe("reason", str),
-        result_types=record.each("result_types", str, []),
-        loops=tuple(
-            EnclosingLoop(each.get("name", str), each.maybe("trips", int)) for each in record.each("loops", dict)
-        ),
-        branch=record.maybe("branch", str),
-        name=record.get("name", str),
-        text_line=record.maybe("text_line", int),
-        link=record.maybe("link", str, None),
-        domains=domains,
-        **_origin(record, share),
-    )
-
-
-def _finding(record: Record, collectives: Sequence[Collective]) -> Finding:
-    index = record.get("collective", int)
-    if index >= len(collectives):
-        record.refuse("collective", f"is {index}, and the report has only {plural(len(collectives), 'collective')}")
-    return Finding(
-        record.get("rule", str),
-        record.get("message", str),
-        collectives[index],
-        record.maybe("wasted_bytes", int),
-        record.get("cure", str),
-        record.get("story", str, ""),
-    )
+    groups = _groups(record, kind)
+    operands = tuple(each.build(Operand, cause=None) for each in record.get("operands", tuple[Record, ...]))
+    return record.build(Collective, groups=groups, operands=operands, mesh=None, domains=domains)
 
 
 def _placing(c: Collective) -> tuple:
     return id(c.groups), c.axes, c.kind in PAIRWISE
 
 
-def _placings(collectives: Sequence[Collective]) -> dict[tuple, Collective]:
-    return {_placing(c): c for c in collectives if c.groups and c.axes is not None}
-
-
 def _lies_on(mesh: Mesh, c: Collective) -> bool:
     return mesh.axes_of(c.groups or (), pairs=c.kind in PAIRWISE) == c.axes
 
 
-def _mesh(record: Record, collectives: Sequence[Collective]) -> Mesh | None:
-    """Tools that sort keys lose the order of the axes. In a report that does not list them, the groups tell it."""
-    shape = record.maybe("mesh", dict)
+def _mesh(report: Record, placed: Collection[Collective]) -> Mesh | None:
+    """Read the mesh. Tools that sort keys lose the order of its axes, which the groups tell if no list does."""
+    shape = report.get("mesh", Record | None)
     if shape is None:
         return None
     sizes = {axis: shape.get(axis, int) for axis in shape.data}
     if not 0 < math.prod(sizes.values()) <= MAX_DEVICES:
-        record.refuse("mesh", f"has no devices, or more than {MAX_DEVICES:,}")
-    listed, ids = record.maybe_each("mesh_axes", str, None), record.maybe_each("device_ids", int, None)
+        report.refuse("mesh", f"has no devices, or more than {MAX_DEVICES:,}")
+    listed = report.get("mesh_axes", tuple[str, ...] | None, None)
     if listed is not None and sorted(listed) != sorted(sizes):
-        record.refuse("mesh_axes", "does not name the axes of the mesh")
+        report.refuse("mesh_axes", "does not name the axes of the mesh")
+    ids = report.get("device_ids", tuple[int, ...] | None, None)
     if ids is not None and (len(ids) != math.prod(sizes.values()) or max(ids) >= 1 << 31):
-        record.refuse("device_ids", "does not give one id for each device of the mesh")
+        report.refuse("device_ids", "does not give one id for each device of the mesh")
     orders = [listed] if listed else islice(permutations(sizes), _MOST_ORDERS)
     meshes = [Mesh(order, tuple(sizes[axis] for axis in order), ids) for order in orders]
-    placed = _placings(collectives).values()
     return next((mesh for mesh in meshes if all(_lies_on(mesh, c) for c in placed)), meshes[0])
+
+
+def read_findings(report: Record, collectives: Sequence[Collective]) -> Iterator[Finding]:
+    for record in report.get("findings", tuple[Record, ...]):
+        index = record.get("collective", int)
+        if index >= len(collectives):
+            record.refuse("collective", f"is {index}, and the report has only {plural(len(collectives), 'collective')}")
+        yield record.build(Finding, collective=collectives[index])
+
+
+def read_values(records: Sequence[Record]) -> list[Value]:
+    """Read a saved report's values. Equal values were saved once, with their count, and so come back side by side."""
+    values: list[Value] = []
+    for record in records:
+        value, count = record.build(Value), record.get("count", int)
+        if len(values) + count > _MOST_VALUES:
+            record.refuse("count", f"takes the values past the limit of {_MOST_VALUES:,}")
+        values += [value] * count
+    return values
+
+
+def read_cost(record: Record, collectives: Sequence[Collective], topology: Topology) -> CostEstimate:
+    timed = record.get("collectives", tuple[Record, ...])
+    if len(timed) != len(collectives):
+        record.refuse("collectives", f"has {plural(len(timed), 'entry')} for {plural(len(collectives), 'collective')}")
+    seconds = record.get("seconds", float | None)
+    older = () if "ideal" in record.data or seconds is None else (_ONLY_AT_PEAK,)
+    return record.build(
+        CostEstimate,
+        topology=topology,
+        collectives=tuple(each.build(CollectiveCost, collective=c) for each, c in zip(timed, collectives, strict=True)),
+        notes=record.get("notes", tuple[str, ...]) + older,
+        schedule=None if seconds is None else Schedule(seconds, ()),
+    )
+
+
+def read_topology(report: Record, program: ProgramSummary) -> Topology | None:
+    target = report.get("target", str | None)
+    if target is None:
+        return None
+    try:
+        topology = Topology.parse(target, program.devices)
+        topology.check_fits(program.devices or (program.meshes[0].size if program.meshes else 1))
+    except ShardlensError:
+        report.refuse("target", f"is {target!r:.40}, which this version of shardlens does not know for these devices")
+    return topology

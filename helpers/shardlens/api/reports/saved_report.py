@@ -11,12 +11,16 @@ from shardlens.api.reports.report_cost import Cost
 from shardlens.api.reports.report_memory import saved_memory
 from shardlens.api.reports.report_values import AdviceList, Values
 from shardlens.model.errors import ShardlensWarning
-from shardlens.model.report.program import ProgramSummary
+from shardlens.model.report.memory_use import MemoryUse
+from shardlens.model.report.occupancy import LiveArray
+from shardlens.model.report.program import Finding, ProgramSummary
+from shardlens.model.report.values import Advice
 from shardlens.model.topology import Topology
 from shardlens.model.units import format_bytes
-from shardlens.readers import saved_answers
-from shardlens.readers.saved_json import Saved
-from shardlens.views.reports.report_json import mesh_fields
+from shardlens.readers.saved_json import Record, read_cost, read_topology, read_values
+from shardlens.views.reports.report_json import mesh_fields, plain
+
+_NO_PEAK = "The arrays at the peak were not saved with this report."
 
 
 class SavedReport(Report):
@@ -24,20 +28,24 @@ class SavedReport(Report):
 
     _why_no_run = "A saved report does not hold the program, so it cannot run. Use sl.inspect on that."
 
-    def __init__(self, saved: Saved) -> None:
-        record = saved.record
+    def __init__(self, record: Record, program: ProgramSummary, findings: tuple[Finding, ...]) -> None:
         stages = Stages({}, "a saved report holds none of the compiler's text")
-        topology = saved_answers.topology_of(record, saved.program)
-        super().__init__(saved.program, record.get("compiler", str), stages, topology=topology)
-        self.findings, self._data = saved.findings, record.data
-        record.maybe("versions", str)
+        topology = read_topology(record, program)
+        super().__init__(program, record.get("compiler", str), stages, topology=topology)
+        self.findings, self._data = findings, record.data
+        self._versions = record.get("versions", str | None)
         self.approximate = record.get("approximate", bool, False)
-        memory, values = saved_answers.memory(record), saved_answers.values(record)
-        self.values = None if values is None else Values(values)
-        self.advice = AdviceList(saved_answers.advice(record))
-        self._cost = saved_answers.cost(record, self.program, topology)
-        self.memory = saved_memory(*memory, topology, saved_answers.memory_advice(record)) if memory else None
-        stated = record.maybe("sent_bytes", int)
+        if (values := record.get("values", tuple[Record, ...] | None, None)) is not None:
+            self.values = Values(read_values(values))
+        self.advice = AdviceList(record.get("advice", tuple[Advice, ...] | None, None))
+        cost = record.get("cost", Record | None, None)
+        self._cost = read_cost(cost, program.collectives, topology) if cost and topology else None
+        if memory := record.get("memory", Record | None):
+            peak = memory.get("peak", tuple[LiveArray, ...], ())
+            notes = memory.get("notes", tuple[str, ...], () if "peak" in memory.data else (_NO_PEAK,))
+            advice = memory.get("advice", tuple[Advice, ...] | None, None) or ()
+            self.memory = saved_memory(memory.build(MemoryUse), peak, notes, topology, advice)
+        stated = record.get("sent_bytes", int | None)
         if stated != self.sent_bytes:
             doubt = (
                 f"The saved report gives a total of {format_bytes(stated)}, and its collectives add up to "
@@ -55,7 +63,7 @@ class SavedReport(Report):
         self.findings = tuple(dataclasses.replace(f, collective=renamed[id(f.collective)]) for f in self.findings)
         self._data = self.to_dict() | mesh_fields(self.mesh)
         for data, collective in zip(self._data["collectives"], self.collectives, strict=True):
-            data["axes"] = None if collective.axes is None else list(collective.axes)
+            data["axes"] = plain(collective.axes)
 
     def cost(self, target: str | None = None) -> Cost:
         """The estimate that was saved. For another machine, only communication can be estimated."""

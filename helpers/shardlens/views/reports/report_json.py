@@ -3,22 +3,31 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shardlens.model.domains import Domains
 from shardlens.model.mesh import Mesh
 from shardlens.model.report.changes import Change
 from shardlens.model.report.program import REPORT_FORMAT, Collective, Finding, Operand, ProgramSummary
 from shardlens.model.report.sites import Item
 from shardlens.model.report.traffic import sent_by
-from shardlens.model.source import Source
+
+_ORIGIN = ("source", "backward", "scope", "stack")
+_FIELDS: dict[type, tuple[str, ...]] = {
+    Collective: (
+        *("kind", "axes", "groups", "link", "operand_bytes", "result_bytes", "sent_bytes", "count"),
+        *_ORIGIN,
+        *("operands", "result_types", "reason", "loops", "branch", "name", "text_line"),
+    ),
+    Operand: ("type", "bytes", *_ORIGIN),
+}
+"""What is written of these, in order. Of any other dataclass it is every field."""
 
 
-def _source(source: Source | None) -> dict[str, Any] | None:
-    return {"file": source.file, "line": source.line} if source else None
-
-
-def _origin(part: Collective | Operand) -> dict[str, Any]:
-    stack = list(map(_source, part.stack))
-    return {"source": _source(part.source), "backward": part.backward, "scope": part.scope, "stack": stack}
+def plain(value: Any) -> Any:
+    """Turn the model's dataclasses into dicts and its tuples into lists, at every depth."""
+    if isinstance(value, tuple):
+        is_flat = not value or isinstance(value[0], int | str)  # A group may have thousands of devices.
+        return list(value if is_flat else map(plain, value))
+    names = _FIELDS.get(type(value)) or getattr(value, "__dataclass_fields__", None)
+    return {name: plain(getattr(value, name)) for name in names} if names else value
 
 
 def mesh_fields(mesh: Mesh | None) -> dict[str, Any]:
@@ -26,31 +35,6 @@ def mesh_fields(mesh: Mesh | None) -> dict[str, Any]:
         "mesh": dict(zip(mesh.axes, mesh.sizes, strict=True)) if mesh else None,
         "mesh_axes": list(mesh.axes) if mesh else None,
         "device_ids": list(mesh.device_ids) if mesh and mesh.device_ids else None,
-    }
-
-
-def _domains(domains: Domains | None) -> dict[str, Any] | None:
-    return {"kind": domains.word, "groups": [list(members) for members in domains.members]} if domains else None
-
-
-def _collective(c: Collective) -> dict[str, Any]:
-    return {
-        "kind": c.kind,
-        "axes": None if c.axes is None else list(c.axes),
-        "groups": None if c.groups is None else [list(group) for group in c.groups],
-        "link": c.link,
-        "operand_bytes": c.operand_bytes,
-        "result_bytes": c.result_bytes,
-        "sent_bytes": c.sent_bytes,
-        "count": c.count,
-        **_origin(c),
-        "operands": [{"type": o.type, "bytes": o.bytes, **_origin(o)} for o in c.operands],
-        "result_types": list(c.result_types),
-        "reason": c.reason,
-        "loops": [{"name": loop.name, "trips": loop.trips} for loop in c.loops],
-        "branch": c.branch,
-        "name": c.name,
-        "text_line": c.text_line,
     }
 
 
@@ -63,6 +47,7 @@ def report_dict(
     target: str | None,
 ) -> dict[str, Any]:
     index = {id(collective): i for i, collective in enumerate(program.collectives)}
+    domains = program.domains
     return {
         "format": REPORT_FORMAT,
         "name": program.name,
@@ -70,25 +55,15 @@ def report_dict(
         "versions": versions,
         "target": target,
         "devices": program.devices,
-        "domains": _domains(program.domains),
+        "domains": {"kind": domains.word, "groups": plain(domains.members)} if domains else None,
         "platform": program.platform,
         **mesh_fields(program.meshes[0] if program.meshes else None),
         "partitioned": program.partitioned,
         "incomplete": program.incomplete,
         "kernels": list(program.kernels),
         "sent_bytes": sent_by(program.collectives),
-        "collectives": [_collective(c) for c in program.collectives],
-        "findings": [
-            {
-                "rule": f.rule,
-                "message": f.message,
-                "collective": index[id(f.collective)],
-                "wasted_bytes": f.wasted_bytes,
-                "cure": f.cure,
-                "story": f.story,
-            }
-            for f in findings
-        ],
+        "collectives": plain(program.collectives),
+        "findings": [vars(finding) | {"collective": index[id(finding.collective)]} for finding in findings],
         "memory": memory,
         "notes": list(program.notes),
     }
@@ -97,16 +72,15 @@ def report_dict(
 def _side(item: Item | None) -> dict[str, Any] | None:
     if item is None:
         return None
-    place = {"source": _source(item.site.source), "scope": item.site.scope, "stack": list(map(_source, item.stack))}
+    place = {"source": plain(item.site.source), "scope": item.site.scope, "stack": plain(item.stack)}
     return {"count": item.count, "sent_bytes": item.sent_bytes, **place}
 
 
 def change_dict(change: Change) -> dict[str, Any]:
-    item = change.item
     return {
         "what": change.what,
-        "kind": item.kind,
-        "axes": None if item.axes is None else list(item.axes),
+        "kind": change.item.kind,
+        "axes": plain(change.item.axes),
         "more_bytes": change.more_bytes,
         "before": _side(change.before),
         "after": _side(change.after),
