@@ -89,6 +89,12 @@ def test_a_report_of_the_first_release():
     assert sl.read(OLD | {"later": [1]}).to_dict()["later"] == [1]
 
 
+@pytest.mark.parametrize("approximate", [False, True])
+def test_its_picture_still_says_whether_it_is_approximate(report, approximate):
+    picture = sl.read(report.to_dict() | {"approximate": approximate}).timeline()
+    assert any("(approximate)" in label.text for label in picture.labels) == approximate
+
+
 def test_a_mesh_names_the_axes_of_a_saved_report():
     named = sl.read(sl.read(HLO).to_dict(), mesh="a=2,b=2")
     assert [c.axes for c in named.collectives] == [c.axes for c in sl.read(named.to_dict()).collectives]

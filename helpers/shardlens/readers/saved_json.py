@@ -201,6 +201,7 @@ def read_program(report: Record) -> ProgramSummary:
         kernels=report.get("kernels", tuple[str, ...], ()),
         notes=notes,
         domains=domains,
+        approximate=report.get("approximate", bool, False),
     )
 
 

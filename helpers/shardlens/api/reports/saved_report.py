@@ -34,7 +34,7 @@ class SavedReport(Report):
         super().__init__(program, record.get("compiler", str), stages, topology=topology)
         self.findings, self._data = findings, record.data
         self._versions = record.get("versions", str | None)
-        self.approximate = record.get("approximate", bool, False)
+        self.approximate = program.approximate
         if (values := record.get("values", tuple[Record, ...] | None, None)) is not None:
             self.values = Values(read_values(values))
         self.advice = AdviceList(record.get("advice", tuple[Advice, ...] | None, None))
