@@ -14,6 +14,7 @@ from nbclient import NotebookClient
 from nbformat import NotebookNode
 
 from shardlens.course.engine.manifest import SEQUENCE
+from shardlens.runtime.devices import has_cuda_plugin, has_libtpu
 
 ROOT = Path(__file__).resolve().parent.parent
 NOTEBOOKS = ROOT / "notebooks"
@@ -37,6 +38,11 @@ def lesson_names(prefixes: list[str] | None = None) -> list[str]:
 def names_a_target(text: str) -> bool:
     """Whether a lesson's reports depend on which compilers are installed."""
     return "target=" in text or "sl.sweep(" in text
+
+
+def differs_from_stored(text: str) -> bool:
+    """Whether a real compiler in this environment changes a lesson's outputs, which are stored from a plain install."""
+    return names_a_target(text) and (has_libtpu() or has_cuda_plugin())
 
 
 def script_cells(name: str) -> list[NotebookNode]:
