@@ -1,57 +1,63 @@
-"""What a rule judges: one array of a collective."""
+"""What a rule judges, and what it answers."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from shardlens.analysis.findings.fixes import Fix
 from shardlens.analysis.graph.usage import Usage
+from shardlens.analysis.traffic.attribution.reasons import over
 from shardlens.analysis.traffic.payload import Payload
 from shardlens.analysis.traffic.program_summary import Analysis
 from shardlens.model.report.cause import Cause
-from shardlens.model.report.program import Collective
-from shardlens.model.source import Source
-from shardlens.model.units import format_bytes
-
-Told = tuple[str, Fix | None]
-"""What happens, and the fix if one is known."""
+from shardlens.model.report.program import Collective, Operand, ProgramSummary
 
 
 class Part(NamedTuple):
-    analysis: Analysis
-    payload: Payload
+    """One array of a collective."""
+
+    program: ProgramSummary
+    collective: Collective
+    operand: Operand
     cause: Cause
-    source: Source | None
-    backward: bool | None
-    result_bytes: float
-    sent_bytes: float
+    payload: Payload
+    once: Callable[[Callable[[Analysis], Any]], Any]
+    """Answers a question about the whole program, and keeps the answer for the other parts."""
+
+    def portion(self, size: int | None) -> float:
+        """This array's share of one of the collective's sizes."""
+        return (size or 0) * (self.operand.bytes or 0) / (self.collective.operand_bytes or 1)
+
+    @property
+    def result_bytes(self) -> float:
+        return self.portion(self.collective.result_bytes)
 
     @property
     def usage(self) -> Usage:
         return self.payload.usage
 
     @property
+    def is_added_up(self) -> bool:
+        """Whether the collective adds, and takes no maximum or minimum."""
+        return self.payload.sums and "max" not in self.cause.primitive and "min" not in self.cause.primitive
+
+    @property
+    def axes(self) -> str:
+        return over(self.collective, self.collective.axes)
+
+    @property
     def on(self) -> str:
         """Such as " on line 3 of model.py"."""
-        source = self.source
+        source = self.operand.source
         if source is None:
             return ""
         return f" on line {source.line}" + ("" if source.in_cell else f" of {str(source).rpartition(':')[0]}")
 
 
-def parts_of(collective: Collective, arrays: Sequence[Payload], analysis: Analysis) -> list[Part]:
-    """The arrays of a collective that the rules can judge, largest first."""
-    sent, whole, result = collective.sent_bytes, collective.operand_bytes, collective.result_bytes
-    if not (sent and whole and result):
-        return []
-    parts = [
-        Part(analysis, array, o.cause, o.source, o.backward, result * o.bytes / whole, sent * o.bytes / whole)
-        for array, o in zip(arrays, collective.operands, strict=True)
-        if o.bytes and o.cause
-    ]
-    return sorted(parts, key=lambda part: (-part.sent_bytes, part.source.line if part.source else 0))
-
-
-def sizes(parts: Sequence[Part]) -> tuple[str, str]:
-    """How much arrives and how much of it is kept, both as text."""
-    kept = sum(part.result_bytes * (part.usage.kept or 0) for part in parts)
-    return format_bytes(sum(part.result_bytes for part in parts)), format_bytes(round(kept))
+class Waste(NamedTuple):
+    share: float
+    """Of what the part sends."""
+    story: str
+    """What happens. $whole stands for the bytes that arrive, and $kept for those of them that are used."""
+    fix: Fix | None
+    kept: float | None = None
+    """The share that is used, where that is not the share that is read."""

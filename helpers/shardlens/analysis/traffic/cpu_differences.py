@@ -43,10 +43,10 @@ def _widening_note(program: ProgramSummary, analysis: Analysis) -> str | None:
 def _is_widened(payload: Payload, analysis: Analysis) -> bool:
     if early := analysis.as_partitioned(payload):
         return early.shape.lstrip("(").startswith("bf16")
-    flow = analysis.calls.flow
+    flow = payload.flow
     if payload.sums:  # The compiler renames the combiner of a sum that it widens.
         users = (use.user for use in flow.uses(payload.result)) if payload.result else ()
-        promoted = "promoted" in (payload.transfer.site.instruction.word("to_apply") or "")
+        promoted = "promoted" in (payload.instruction.word("to_apply") or "")
         return promoted and any(user and user.opcode == "convert" and user.shape.startswith("bf16") for user in users)
     maker = flow.first_maker(payload.operand).instruction if payload.operand else None
     return bool(
@@ -79,13 +79,13 @@ def _chip_would_not_gather(primitive: str, payload: Payload) -> bool:
     if primitive not in GATHERED_ONLY_ON_CPU or not (payload.operand and payload.result):
         return False
     shard = array(payload.operand.instruction.shape)
-    split = payload.transfer.site.instruction.numbers("dimensions")
+    split = payload.instruction.numbers("dimensions")
     if shard is None or len(split) != 1 or not 0 <= split[0] < len(shard.dims):
         return False
     length = shard.dims[split[0]] or 0
     if primitive != "top_k":
         return length >= _LONG_SHARD
-    users = (use.user for use in payload.calls.flow.uses(payload.result) if use.user)
+    users = (use.user for use in payload.flow.uses(payload.result) if use.user)
     results = (leaves(parse_shape(user.shape))[:1] for user in users if user.word("custom_call_target") == "TopK")
     k = next((top.dims[1] for found in results for top in found if top and len(top.dims) == 2), None)
     return k is not None and k <= min(_SMALL_K, length // 10)

@@ -3,16 +3,14 @@
 XLA's AllReduceContiguous flattens each array, concatenates them, and slices the result apart again.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
-from typing import NamedTuple
+from itertools import accumulate, islice, pairwise
 
 from shardlens.analysis.graph.calls import CallGraph
 from shardlens.analysis.graph.dataflow import HloValue
+from shardlens.analysis.traffic.payload import Payload
 from shardlens.analysis.traffic.transfers import Transfer
-from shardlens.model.hlo.graph import integers
-from shardlens.model.hlo.origin import Origin
+from shardlens.model.hlo.graph import Instruction, integers
 from shardlens.model.hlo.shapes import Array, array
 
 _MOST_LEVELS = 4
@@ -21,20 +19,8 @@ _RESHAPES = ("reshape", "broadcast_in_dim", "squeeze", "bitcast_convert_type")
 """The user's own, which the compiler may have merged into the step that ends the flattening."""
 
 
-class BufferPiece(NamedTuple):
-    """One array of the buffer."""
-
-    shape: Array
-    """As it is outside the buffer."""
-    operand: HloValue
-    result: HloValue | None
-    """None unless exactly one slice takes it out again."""
-    own: Origin | None = None
-    """The metadata of the all-reduce that it had to itself, if that is left on its result."""
-
-
-def pieces_of(calls: CallGraph, transfer: Transfer) -> list[BufferPiece]:
-    """The arrays in an all-reduce's buffer, in order. Empty if it is not such a buffer."""
+def pieces_of(calls: CallGraph, transfer: Transfer) -> list[tuple[Array, Payload]]:
+    """The arrays in an all-reduce's buffer, in order, with their shapes outside it. Empty if it is no such buffer."""
     graph, buffer = calls.graph, next(iter(transfer.input_shapes), None)
     # Only the lack of a name tells the compiler's concatenation from the user's.
     if transfer.kind != "all-reduce" or graph.platform in ("cpu", "tpu") or not graph.has_metadata:
@@ -43,33 +29,35 @@ def pieces_of(calls: CallGraph, transfer: Transfer) -> list[BufferPiece]:
         return []
     operands = list(_joined(calls, flat, _MOST_LEVELS))
     shapes = [shape for operand in operands if (shape := _unflattened(calls, operand)) and shape.size]
-    if len(shapes) != len(operands) or sum(shape.size or 0 for shape in shapes) != buffer.size:
+    ends = list(accumulate((shape.size or 0 for shape in shapes), initial=0))
+    if len(shapes) != len(operands) or ends[-1] != buffer.size:
         return []
-    whole = transfer.result(0)
-    if len(operands) == 1:
-        return [_piece(calls, shapes[0], operands[0], whole)._replace(own=None)]
-    slices, pieces, start = _slices(calls, whole), [], 0
-    for shape, operand in zip(shapes, operands, strict=True):
-        end = start + (shape.size or 0)
-        readers = [(span, taken) for span, taken in slices.items() if span[0] < end and start < span[1]]
-        alone = len(readers) == 1 and readers[0][0] == (start, end) and len(readers[0][1]) == 1
-        pieces.append(_piece(calls, shape, operand, readers[0][1][0] if alone else None))
-        start = end
-    return pieces
+    whole, merged = transfer.result(0), len(operands) > 1
+    results = _slices(calls, whole, list(pairwise(ends))) if merged else [whole]
+    return [
+        _restored(shape, Payload(calls, transfer, operand, result, merged))
+        for shape, operand, result in zip(shapes, operands, results, strict=True)
+    ]
 
 
-def _piece(calls: CallGraph, shape: Array, operand: HloValue, result: HloValue | None) -> BufferPiece:
-    """The step that gives the result its shape back has taken the place of the array's own all-reduce."""
-    if result is None:
-        return BufferPiece(shape, operand, None)
-    users = [use.user for use in islice(calls.flow.uses(result), 2)]
-    last = users[0] if len(users) == 1 and users[0] and users[0].opcode == "bitcast" else result.instruction
-    origin, restored = calls.graph.origin(last), array(last.shape)
+def _restored(shape: Array, piece: Payload) -> tuple[Array, Payload]:
+    """The step that gives a result its shape back has taken the place, and the name, of the array's own all-reduce."""
+    if piece.result is None:
+        return shape, piece
+    users = [use.user for use in islice(piece.flow.uses(piece.result), 2)]
+    last = users[0] if len(users) == 1 and users[0] and users[0].opcode == "bitcast" else piece.result.instruction
+    origin = piece.graph.origin(last)
     if origin.primitive in _RESHAPES:
-        return BufferPiece(shape, operand, result)
-    if restored and last.opcode == "bitcast" and (restored.element, restored.size) == (shape.element, shape.size):
-        shape = restored
-    return BufferPiece(shape, operand, result, origin if origin.primitive else None)
+        return shape, piece
+    if piece.merged and origin.primitive:
+        piece.own, piece.merged = origin, False
+    return _reshaped(shape, last) if last.opcode == "bitcast" else shape, piece
+
+
+def _reshaped(shape: Array, other: Instruction) -> Array:
+    """The other's shape, if it holds the same elements."""
+    found = array(other.shape)
+    return found if found and (found.element, found.size) == (shape.element, shape.size) else shape
 
 
 def _joined(calls: CallGraph, flat: HloValue, levels: int) -> Iterator[HloValue]:
@@ -85,17 +73,20 @@ def _unflattened(calls: CallGraph, operand: HloValue) -> Array | None:
     maker = calls.flow.maker(operand).instruction
     flat = array(operand.instruction.shape)
     if flat and maker.opcode == "bitcast" and maker.operands and not calls.graph.origin(maker).path:
-        before = array(maker.operands[0].shape)
-        return before if before and (before.element, before.size) == (flat.element, flat.size) else flat
+        return _reshaped(flat, maker.operands[0])
     return flat
 
 
-def _slices(calls: CallGraph, whole: HloValue | None) -> dict[tuple[int, ...], list[HloValue]]:
-    """By their start and end. Empty if the buffer is also read in some other way."""
-    found: dict[tuple[int, ...], list[HloValue]] = defaultdict(list)
+def _slices(calls: CallGraph, whole: HloValue | None, spans: list[tuple[int, int]]) -> list[HloValue | None]:
+    """For each span of the buffer, the slice that takes it out again. None if there is not just one that reads it."""
+    taken = []
     for user, _, used, _ in calls.flow.uses(whole) if whole else ():
         span = integers((user.attribute("slice") or "").partition("}")[0]) if user and user.opcode == "slice" else []
         if user is None or len(span) != 2:
-            return {}
-        found[tuple(span)].append(HloValue(user, (), used.calls))
+            return [None] * len(spans)
+        taken.append((span, HloValue(user, (), used.calls)))
+    found = []
+    for start, end in spans:
+        readers = [(span, value) for span, value in taken if span[0] < end and start < span[1]]
+        found.append(readers[0][1] if len(readers) == 1 and readers[0][0] == [start, end] else None)
     return found

@@ -1,12 +1,12 @@
 """One array that a collective carries, and what can be asked of it in the compiled graph."""
 
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from shardlens.analysis.graph.calls import CallGraph
-from shardlens.analysis.graph.dataflow import HloValue
+from shardlens.analysis.graph.dataflow import Dataflow, HloValue, Use
 from shardlens.analysis.graph.flops import is_product
 from shardlens.analysis.graph.usage import Usage, follow
 from shardlens.analysis.traffic.transfers import Transfer
@@ -14,7 +14,6 @@ from shardlens.model.hlo.graph import Instruction
 from shardlens.model.hlo.operations import REARRANGING, SUMS
 from shardlens.model.hlo.origin import Origin
 from shardlens.model.hlo.shapes import size
-from shardlens.model.mesh import Groups
 
 _MOST_HOPS = 8
 _LINEAR = REARRANGING | {"add", "subtract", "negate", "multiply"}
@@ -27,37 +26,26 @@ class Producer(NamedTuple):
 
 class Payload:
     def __init__(
-        self,
-        calls: CallGraph,
-        transfer: Transfer,
-        operand: HloValue | None,
-        result: HloValue | None,
-        own: Origin | None = None,
-        *,
-        merged: bool = False,
+        self, calls: CallGraph, transfer: Transfer, operand: HloValue | None, result: HloValue | None, merged: bool
     ) -> None:
-        self.calls, self.transfer, self.merged = calls, transfer, merged and own is None
-        site, origin = transfer.site, calls.graph.origin
-        self.own = own or origin(site.instruction)
+        self.calls, self.graph, self.flow = calls, calls.graph, calls.flow
+        self.transfer, self.kind, self.groups = transfer, transfer.kind, transfer.groups
+        self.instruction, self.operand, self.result = transfer.site.instruction, operand, result
+        self.own, self.merged = self.graph.origin(self.instruction), merged
         """The collective's own metadata. While it is `merged`, that is of one part, or of all."""
-        for caller in reversed(site.callers[-2:]):
+        for caller in reversed(transfer.site.callers[-2:]):
             if not self.own.path and not self.own.source and caller.opcode in ("fusion", "async-start"):
-                self.own = origin(caller)
-        self.operand, self.result = operand, result
-        self.gathers = transfer.kind == "all-gather" or (transfer.kind == "all-reduce" and self._assembles())
-        self.sums = transfer.kind in SUMS and not self.gathers
+                self.own = self.graph.origin(caller)
+        self.gathers = self.kind == "all-gather" or (self.kind == "all-reduce" and self._assembles())
+        self.sums = self.kind in SUMS and not self.gathers
         self.earlier: Payload | None = None
         """On several TPU slices, the array of another collective that it is made from, with no arithmetic between."""
         self.levels: tuple[Payload, ...] = ()
         """If the compiler has split one collective into parts within and between slices, all of them, in order."""
-        pad = self.operand.instruction if self.operand else None
-        # The TPU compiler pads an array for a reduce-scatter.
-        if self.operand and pad and pad.opcode == "pad" and pad.operands and transfer.kind == "reduce-scatter":
-            self.operand = self.operand.operand(0)
-
-    @property
-    def groups(self) -> Groups | None:
-        return self.calls.graph.groups[self.transfer.site.instruction]
+        self.blamed = self.own
+        """The operation that it is sent for, once attribution has found that."""
+        if self.kind == "reduce-scatter" and operand and operand.instruction.opcode == "pad" and operand.operands():
+            self.operand = operand.operand(0)  # The TPU compiler pads an array for a reduce-scatter.
 
     @property
     def size(self) -> int | None:
@@ -66,10 +54,9 @@ class Payload:
 
     @property
     def is_between_slices(self) -> bool:
-        graph = self.calls.graph
-        if graph.domains and not graph.former_names:  # The stand-in writes those as ordinary collectives.
-            return graph.domains.are_crossed_by(self.groups or ())
-        return self.transfer.site.instruction in graph.former_names
+        if self.graph.domains and not self.graph.former_names:  # The stand-in writes those as ordinary collectives.
+            return self.graph.domains.are_crossed_by(self.groups or ())
+        return self.instruction in self.graph.former_names
 
     @cached_property
     def usage(self) -> Usage:
@@ -81,89 +68,106 @@ class Payload:
     @property
     def may_be_cut(self) -> bool:
         """False if no slice is within reach of it. That is quick to tell, where following it is not."""
-        return self.result is not None and self.calls.flow.nears_a_cut(self.result.instruction)
+        return self.result is not None and self.flow.nears_a_cut(self.result.instruction)
 
     @property
     def inherits(self) -> bool:
         """Whether `own` may name the operand's maker, and not the operation that the array is sent for."""
         own = self.own
-        return self.calls.graph.marks_generated or not own.is_operation or bool(own.source and own == self.maker.origin)
+        return self.graph.marks_generated or not own.is_operation or bool(own.source and own == self.maker.origin)
 
     @cached_property
     def maker(self) -> Producer:
         """The operation that made it, looking through the compiler's own casts and changes of layout."""
         if self.operand is None:
             return Producer(None, Origin())
-        flow, origin_of = self.calls.flow, self.calls.graph.origin
-        value, nearest = flow.first_maker(self.operand), None
+        value, nearest = self.flow.first_maker(self.operand), None
         for _ in range(_MOST_HOPS):
-            instruction, origin = value.instruction, origin_of(value.instruction)
+            instruction, origin = value.instruction, self.graph.origin(value.instruction)
             if nearest is None and origin.source and origin.is_operation:
                 nearest = origin
             moves = instruction.opcode in REARRANGING or instruction.opcode == "all-gather"
             if not instruction.operands or not moves or (instruction.kind and len(instruction.operands) > 1):
                 break
-            value = flow.first_maker(value.operand(0))
+            value = self.flow.first_maker(value.operand(0))
         if value.instruction.opcode in ("dot", "convolution", "reduce") and origin.source:
             return Producer(value.instruction, origin)
         if nearest is None and not origin.path and value.calls and value.calls[-1].opcode == "fusion":
-            origin = origin_of(value.calls[-1])
+            origin = self.graph.origin(value.calls[-1])
         return Producer(value.instruction, nearest or origin)
 
     def terms(self) -> Iterator[HloValue]:
         """What made it, nearest first, back through whatever the compiler may do to partial sums."""
-        flow, pending = self.calls.flow, deque([self.operand] if self.operand else [])
-        for _ in range(3 * _MOST_HOPS):
-            if not pending:
-                return
-            value = flow.first_maker(pending.popleft())
-            if value.instruction.opcode == "all-reduce" and value.path[:1] and len(value.instruction.operands) > 1:
+        pending = [self.operand] if self.operand else []
+        for value in map(self.flow.first_maker, islice(pending, 3 * _MOST_HOPS)):
+            if value.instruction.opcode == "all-reduce" and value.path and len(value.instruction.operands) > 1:
                 pending += value.operands()[value.path[0] :][:1]  # A merged sum is named after one of its arrays only.
                 continue
             yield value
             if value.instruction.opcode in _LINEAR:
                 pending += dict.fromkeys(value.operands()[:2])
             elif value.instruction.opcode == "while":  # The compiler has moved the sum out of the loop.
-                pending += filter(None, [flow.next_trip(value.instruction, value.path)])
+                pending += filter(None, [self.flow.next_trip(value.instruction, value.path)])
 
     @cached_property
     def summand(self) -> Producer | None:
         """The matmul or reduction whose partial results these are."""
         for instruction, _, _ in self.terms():
             if instruction.opcode in ("reduce", "scatter") or is_product(instruction):
-                origin = self.calls.graph.origin(instruction)
+                origin = self.graph.origin(instruction)
                 return Producer(instruction, origin) if origin.primitive and origin.is_operation else None
         return None
 
     @property
     def evens_out(self) -> Origin | None:
         """The padded reduce-scatter of the TPU compiler whose surplus rows this permute passes on."""
-        if self.transfer.kind != "collective-permute" or self.own.path or self.operand is None:
+        rows = self.operand.instruction if self.operand and self.kind == "collective-permute" else None
+        if self.own.path or not (rows and rows.opcode == "slice" and rows.operands and rows.operands[0].callees):
             return None
-        rows = self.operand.instruction
-        if rows.opcode == "slice" and rows.operands and (made := rows.operands[0]).callees:
-            return self.calls.graph.origin(made) if made.callees[0].name.startswith("all-reduce-scatter") else None
-        return None
+        made = rows.operands[0]
+        return self.graph.origin(made) if made.callees[0].name.startswith("all-reduce-scatter") else None
 
     def _assembles(self) -> bool:
         """Whether each device has put its piece into zeros, so that their sum is an all-gather."""
-        update = self.calls.flow.maker(self.operand) if self.operand else None
+        update = self.flow.maker(self.operand) if self.operand else None
         if update is None or update.instruction.opcode != "dynamic-update-slice" or not update.instruction.operands:
             return False
-        return self.calls.flow.maker(update.operand(0)).instruction.opcode in ("broadcast", "constant")
+        return self.flow.maker(update.operand(0)).instruction.opcode in ("broadcast", "constant")
 
 
-def payloads(calls: CallGraph, transfer: Transfer, arrays: int) -> list[Payload]:
-    """Make a `Payload` for each of the transfer's arrays."""
+def payloads(calls: CallGraph, transfer: Transfer) -> list[Payload]:
+    """Make a `Payload` for each of the transfer's `input_shapes`."""
+    arrays = len(transfer.input_shapes)
     # The operands of an all-to-all with no dimension are the pieces of one array.
     pieces = transfer.kind == "all-to-all" and transfer.site.instruction.attribute("dimensions") is None
-    if pieces or len(transfer.inputs) != arrays:
-        return [Payload(calls, transfer, transfer.operand(0), transfer.result(0))] * arrays
+    if arrays == 1 or pieces or len(transfer.inputs) != arrays:
+        return [Payload(calls, transfer, transfer.operand(0), transfer.result(0), merged=False)] * arrays
+    found = [Payload(calls, transfer, transfer.operand(n), transfer.result(n), merged=True) for n in range(arrays)]
     # Where XLA merges collectives, it may leave the metadata of each on the instruction that takes its result out.
-    users = calls.flow.users(transfer.outputs[0].instruction) if arrays > 1 and transfer.outputs else []
+    users = calls.flow.users(transfer.outputs[0].instruction) if transfer.outputs else []
     parts = {user.index: calls.graph.origin(user) for user in users if user.opcode == "get-tuple-element"}
-    parts = {n: part for n, part in parts.items() if part.primitive} if len(set(parts.values())) > 1 else {}
-    return [
-        Payload(calls, transfer, transfer.operand(n), transfer.result(n), parts.get(n), merged=arrays > 1)
-        for n in range(arrays)
-    ]
+    for n, payload in enumerate(found if len(set(parts.values())) > 1 else ()):
+        if n in parts and parts[n].primitive:
+            payload.own, payload.merged = parts[n], False
+    return found
+
+
+def behind_casts(value: HloValue, flow: Dataflow, steps: Collection[str] = REARRANGING) -> HloValue:
+    """The array behind any casts and changes of layout, or behind these `steps`."""
+    for _ in range(2 * _MOST_HOPS):
+        value = flow.maker(value)
+        if value.instruction.opcode not in steps or not value.instruction.operands:
+            break
+        value = value.operand(0)
+    return value
+
+
+def uses_beyond_casts(start: HloValue | None, flow: Dataflow) -> Iterator[Use]:
+    """The first uses that do more than cast an array or change its layout."""
+    pending = [start] if start else []
+    for value in islice(pending, 2 * _MOST_HOPS):
+        for use in flow.uses(value):
+            if use.user and use.user.opcode in REARRANGING:
+                pending.append(HloValue(use.user, (), use.value.calls))
+            else:
+                yield use

@@ -11,7 +11,6 @@ from shardlens.analysis.graph.dataflow import HloValue, loop_of
 from shardlens.analysis.traffic.payload import Payload
 from shardlens.model.hlo.graph import Instruction
 from shardlens.model.hlo.operations import REARRANGING
-from shardlens.model.mesh import Groups
 
 _MOVES = REARRANGING | {"pad", "slice", "dynamic-slice", "dynamic-update-slice", "concatenate"}
 _MOST_HOPS = 32
@@ -19,9 +18,9 @@ _MOST_HOPS = 32
 
 def join_levels(payloads: Sequence[Payload], is_one: Callable[[Sequence[Payload]], bool]) -> None:
     """Set `earlier` and `levels` of each. A user may write the same steps, so `is_one` has the last word."""
-    delivered = {_place(p.calls.flow.maker(p.result)): p for p in payloads if p.result}
+    delivered = {p.flow.maker(p.result)._replace(calls=()): p for p in payloads if p.result}
     for payload in payloads:
-        found = (delivered.get(_place(value)) for value in sources(payload))
+        found = (delivered.get(value._replace(calls=())) for value in sources(payload))
         payload.earlier = next((earlier for earlier in found if earlier and earlier is not payload), None)
     pairs = [(p.earlier, p) for p in payloads if p.earlier and _is_second(p.earlier, p)]
     chains: dict[Payload | None, tuple[Payload, ...]] = {pair[1]: pair for pair in pairs if is_one(pair)}
@@ -37,9 +36,8 @@ def sources(payload: Payload) -> Iterator[HloValue]:
 
     The compiler may put a part off until the next iteration of a loop, or until after the last.
     """
-    flow, pending = payload.calls.flow, [payload.operand] if payload.operand else []
-    for value in islice(pending, _MOST_HOPS):
-        value = flow.maker(value)
+    flow, pending = payload.flow, [payload.operand] if payload.operand else []
+    for value in map(flow.maker, islice(pending, _MOST_HOPS)):
         yield value
         instruction = value.instruction
         loop = loop_of(instruction.parent) if instruction.opcode == "parameter" else instruction
@@ -47,21 +45,6 @@ def sources(payload: Payload) -> Iterator[HloValue]:
             pending += filter(None, [flow.next_trip(loop, value.path), HloValue(loop.operands[0], value.path)])
         elif _only_moves(instruction):
             pending += value.operands()[: 2 if instruction.opcode.startswith("dynamic") else _MOST_HOPS]
-
-
-def groups_together(levels: Sequence[Payload]) -> Groups:
-    """The groups of the one collective that the first two levels amount to."""
-    return groups_joined(levels[0].groups or (), levels[1].groups or ())
-
-
-def groups_joined(first: Groups, second: Groups) -> Groups:
-    """The groups of the one collective that two amount to, if one follows the other."""
-    home = {position: group for group in first for position in group}
-    return tuple({tuple(sorted(p for member in group for p in home.get(member, ()))) for group in second})
-
-
-def _place(value: HloValue) -> tuple[Instruction, tuple[int, ...]]:
-    return value.instruction, value.path
 
 
 def _only_moves(instruction: Instruction) -> bool:
@@ -78,4 +61,4 @@ def _is_second(first: Payload, second: Payload) -> bool:
 
 def _is_third(pair: Sequence[Payload], third: Payload) -> bool:
     first, second = pair
-    return second.transfer.kind == "all-reduce" and second.sums and third.gathers and third.groups == first.groups
+    return second.kind == "all-reduce" and second.sums and third.gathers and third.groups == first.groups

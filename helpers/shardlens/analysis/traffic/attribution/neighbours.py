@@ -21,13 +21,13 @@ _PICKS = ("sort", "topk", "custom-call", "slice", "add")
 
 def blame_by_neighbours(payload: Payload) -> Blame:
     own = payload.own
-    if payload.calls.graph.domains and (written := _written_across_slices(payload)):
+    if payload.graph.domains and (written := _written_across_slices(payload)):
         return written
-    if not payload.calls.graph.has_metadata and not payload.gathers and not payload.sums:
+    if not payload.graph.has_metadata and not payload.gathers and not payload.sums:
         return Blame(None, own, exact=False)
     maker, made = payload.maker
-    generated = "is_spmd_generated" in payload.transfer.site.instruction.attributes
-    if not generated and is_written(own.primitive, payload.transfer.kind):
+    generated = "is_spmd_generated" in payload.instruction.attributes
+    if not generated and is_written(own.primitive, payload.kind):
         known = made.is_operation and (made.source or made.primitive)
         return Blame("written", made if payload.merged and known else own, not payload.merged, own.primitive)
     if not own.source and _REWRITTEN.fullmatch(own.path) and not (payload.usage.need and payload.usage.need[1].source):
@@ -35,9 +35,9 @@ def blame_by_neighbours(payload: Payload) -> Blame:
     if payload.gathers and made.primitive == "top_k" and maker and maker.opcode in _PICKS:
         return Blame("reduction", made)  # Each device has picked the best of its own shard.
     blame = _gather(payload) if payload.gathers else _sum(payload) if payload.sums else _move(payload)
-    if payload.calls.graph.domains and blame.kind == "result" and not generated:
+    if payload.graph.domains and blame.kind == "result" and not generated:
         blame = blame._replace(kind=None)  # With no metadata, an all_gather of the user's looks just the same.
-    if blame.origin.source or blame.origin.path or not payload.calls.graph.has_metadata:
+    if blame.origin.source or blame.origin.path or not payload.graph.has_metadata:
         return blame
     nearest = made if payload.sums and made.source else payload.usage.first_user or made
     return blame._replace(origin=nearest, primitive="") if nearest.source else blame
@@ -45,14 +45,14 @@ def blame_by_neighbours(payload: Payload) -> Blame:
 
 def written_call(payload: Payload) -> str | None:
     """The function of `jax.lax` after which a transfer between slices is named. One that was split has lost that."""
-    name = payload.calls.graph.former_names.get(payload.transfer.site.instruction, "").partition(".")[0]
+    name = payload.graph.former_names.get(payload.instruction, "").partition(".")[0]
     return name if of_primitive(name).role == "collective" else None
 
 
 def _written_across_slices(payload: Payload) -> Blame | None:
     """On several slices a collective has no metadata, but the step that unpacks its result may have kept it."""
     levels = payload.levels or (payload,)
-    kinds = [level.transfer.kind for level in levels]
+    kinds = [level.kind for level in levels]
     for user in levels[-1].usage.users[:1]:
         if any(is_written(user.primitive, kind) for kind in kinds):
             return Blame("written", user)
@@ -92,7 +92,7 @@ def _gather(payload: Payload) -> Blame:
 
 def _sum(payload: Payload) -> Blame:
     origin, merged, (maker, made) = payload.own, payload.merged, payload.maker
-    if payload.calls.graph.has_metadata:
+    if payload.graph.has_metadata:
         maker, made = payload.summand or payload.maker
     reshards = _need(origin) == "reshard" and made.source and maker and is_product(maker)
     if made.is_operation and (made.source or made.primitive):
@@ -108,7 +108,7 @@ def _sum(payload: Payload) -> Blame:
 
 
 def _move(payload: Payload) -> Blame:
-    own, kind, usage = payload.own, payload.transfer.kind, payload.usage
+    own, kind, usage = payload.own, payload.kind, payload.usage
     borrowed = kind != "all-to-all" and own == payload.maker.origin and _need(own) not in ("along", "reshard")
     origin = own
     if usage.first_user and (borrowed or not own.source or not own.is_operation) and own not in usage.users:

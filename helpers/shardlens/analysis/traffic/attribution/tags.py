@@ -5,13 +5,11 @@ the shardings of its operands and result, and they give the cause.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 from itertools import islice, product
 
 from shardlens.analysis.graph.dataflow import Dataflow, HloValue
 from shardlens.analysis.traffic.attribution.blame import Blame, is_written, why_moved, why_summed
-from shardlens.analysis.traffic.attribution.call_chains import CallChains
-from shardlens.analysis.traffic.attribution.partitioned import PartitionedCollective, Steps
+from shardlens.analysis.traffic.attribution.partitioned import PartitionedCollective, Steps, call_chains, origin_by
 from shardlens.analysis.traffic.attribution.propagated import LONGEST_REWRITE, Shardings
 from shardlens.analysis.traffic.payload import Payload
 from shardlens.model.hlo.graph import Graph, Instruction
@@ -22,28 +20,19 @@ from shardlens.model.hlo.shapes import array
 
 class Tags:
     def __init__(self, partitioned: Graph, propagated: Graph) -> None:
-        self._steps, self._inherits = Steps(partitioned), partitioned.marks_generated
+        self.steps, self._inherits = Steps(partitioned), partitioned.marks_generated
         self._graph = propagated
         self._flow = Dataflow(through_copies=False)  # Until it is optimized, a copy is a sharding constraint.
         self._shardings = Shardings(propagated, self._flow)
         self._instructions: dict[object, list[Instruction]] = defaultdict(list)
-        chains = CallChains(propagated)
-        for computation in propagated.computations:
-            for chain, instruction in product(chains.to(computation), computation.instructions):
-                if identity := chains.origin(instruction, chain).identity:
+        for computation, chains in call_chains(propagated).items():
+            for chain, instruction in product(chains, computation.instructions):
+                if identity := origin_by(propagated, instruction, chain).identity:
                     self._instructions[identity].append(instruction)
-
-    def as_partitioned(self, payload: Payload) -> Instruction | None:
-        step = self._steps.find(payload)
-        return step.instruction if step else None
-
-    def is_one(self, levels: Sequence[Payload]) -> bool:
-        """Whether the partitioner made one collective for them all."""
-        return self._steps.find_whole(levels) is not None
 
     def blame(self, payload: Payload) -> Blame | None:
         """None for a collective that the compiler made after partitioning, and left no trace on."""
-        step = self._steps.find(payload)
+        step = self.steps.find(payload)
         if step is None:
             return None
         own, kind = step.own, step.instruction.kind or ""
