@@ -2,6 +2,7 @@
 
 import os
 from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import count
 
 from shardlens.analysis.common_mesh import CommonMesh, Cut, common_mesh, cuts_of
@@ -13,7 +14,6 @@ from shardlens.readers.mlir.attributes import Span
 from shardlens.readers.mlir.compilable import check_shardings
 from shardlens.readers.mlir.gspmd import Tiling
 from shardlens.readers.mlir.module import MlirModule, modules_in
-from shardlens.readers.mlir.spelling import check_spelling
 
 
 def to_shardy(text: str | bytes | os.PathLike) -> str:
@@ -37,7 +37,6 @@ def _edits(module: MlirModule, source: str) -> list[tuple[Span, str]]:
     if module.tree.unclosed or module.loose or not module.functions:
         line = module.line([*module.tree.unclosed, *module.loose, *module.tree.ops][0]) if module.tree.ops else 1
         raise ShardlensError(f"The module is truncated or a fragment (see line {line}). Convert all of it.")
-    check_spelling(module)
     check_shardings(module)
     found = annotations(module)
     if not found:
@@ -53,8 +52,7 @@ def _edits(module: MlirModule, source: str) -> list[tuple[Span, str]]:
     before = source[source.rfind("\n", 0, first) + 1 : first]
     edits = [((first, first), _mesh(name, common.mesh) + (" " if before.strip() else f"\n{before}"))]
     for annotation in found:
-        tiling, whole = annotation.tiling, tuple[str, ...]()
-        dims = [common.axes[cut] for cut in cuts[tiling]] if tiling else [whole] * annotation.rank
+        dims = [common.axes[cut] for cut in cuts[annotation.tiling]] if annotation.tiling else [()] * annotation.rank
         edits.append((annotation.span, _rewritten(annotation, name, dims)))
     return edits
 
@@ -79,14 +77,9 @@ def _mesh(name: str, mesh: Mesh) -> str:
     return f"sdy.mesh @{name} = <[{axes}]{order}>"
 
 
-def _rewritten(annotation: Annotation, mesh: str, dims: list[tuple[str, ...]]) -> str:
-    entries = [[f'"{axis}"' for axis in axes] for axes in dims]
-    for dim, entry in enumerate(entries):
-        if dim in annotation.open_dims:
-            entry.append("?")
-    sharding = f"<@{mesh}, [{', '.join('{' + ', '.join(entry) + '}' for entry in entries)}]>"
-    call = annotation.constraint
-    if call is None:
-        return f"sdy.sharding = #sdy.sharding{sharding}"
-    attributes = f" {{{', '.join(call.attributes)}}}" if call.attributes else ""
-    return f"sdy.sharding_constraint {call.operand} {sharding}{attributes} : {call.type}"
+def _rewritten(annotation: Annotation, mesh: str, dims: Sequence[tuple[str, ...]]) -> str:
+    written = []
+    for dim, axes in enumerate(dims):
+        names = [f'"{axis}"' for axis in axes] + (["?"] if dim in annotation.open_dims else [])
+        written.append(f"{{{', '.join(names)}}}")
+    return f"{annotation.before}<@{mesh}, [{', '.join(written)}]>{annotation.after}"

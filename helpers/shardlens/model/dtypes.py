@@ -1,6 +1,7 @@
-"""Element types: their sizes, and the names that JAX gives them."""
+"""Element types: their sizes, and their names in HLO, MLIR and JAX."""
 
 import math
+import re
 from collections.abc import Sequence
 
 _FLOAT8 = ("e5m2", "e4m3", "e4m3fn", "e4m3b11fnuz", "e3m4", "e5m2fnuz", "e4m3fnuz", "e8m0fnu")
@@ -22,12 +23,12 @@ _TYPES: dict[str, tuple[str, int]] = {
     **{f"s{bits}": (f"int{bits}", bits) for bits in _WIDTHS},
     **{f"u{bits}": (f"uint{bits}", bits) for bits in _WIDTHS},
 }
+_MLIR_NAMES = {"i1": "pred", "complex<f32>": "c64", "complex<f64>": "c128", "tf32": "f32"}
 
 
 def element_bits(hlo_name: str) -> int | None:
     """The width of one element: 4 for "s4", 8 for "pred"; None for an unknown type."""
-    known = _TYPES.get(hlo_name)
-    return None if known is None else known[1]
+    return _TYPES[hlo_name][1] if hlo_name in _TYPES else None
 
 
 def array_bytes(hlo_name: str, dims: Sequence[int | None], packed_bits: int | None = None) -> int | None:
@@ -41,7 +42,15 @@ def array_bytes(hlo_name: str, dims: Sequence[int | None], packed_bits: int | No
     return (math.prod(sizes) * bits + 7) // 8
 
 
+def hlo_name_of(mlir_name: str) -> str:
+    """`"ui8"` becomes "u8", and `"i32"` becomes "s32"."""
+    return _MLIR_NAMES.get(mlir_name) or re.sub(r"^(u|s?)i(?=\d)", lambda sign: sign[1] or "s", mlir_name).lower()
+
+
+def jax_name(hlo_name: str) -> str:
+    return _TYPES[hlo_name][0] if hlo_name in _TYPES else hlo_name
+
+
 def jax_type(hlo_name: str, dims: Sequence[int | None]) -> str:
     """`("f32", (4, 2))` becomes "float32[4,2]". A size of None is written "?"."""
-    name = _TYPES[hlo_name][0] if hlo_name in _TYPES else hlo_name
-    return f"{name}[{','.join('?' if size is None else str(size) for size in dims)}]"
+    return f"{jax_name(hlo_name)}[{','.join('?' if size is None else str(size) for size in dims)}]"

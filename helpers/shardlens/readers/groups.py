@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from shardlens.model.errors import ShardlensError
+from shardlens.model.hlo.operations import PAIRWISE
 from shardlens.model.limits import MAX_DEVICES
-from shardlens.model.mesh import Groups
+from shardlens.model.mesh import Groups, Mesh
 from shardlens.model.units import plural
 
 AxisRef = str | tuple[str, int, int]
@@ -65,18 +66,15 @@ def iota_groups(counts: Sequence[int], shape: Sequence[int], order: Sequence[int
     return _cut(iota(shape, order), counts[1])
 
 
-def mesh_axes_groups(
-    mesh: Sequence[tuple[str, int]], axes: Sequence[AxisRef], device_ids: Sequence[int] | None = None
-) -> Groups:
-    """The groups that span `axes` of `mesh`, a list of (name, size). The first of `axes` is slowest in a group."""
-    count = device_count(size for _, size in mesh)
-    if device_ids is not None and len(device_ids) != count:
-        raise ShardlensError(f"a mesh of {plural(count, 'device')} lists {plural(len(device_ids), 'device id')}")
-    sizes = dict(mesh)
-    if len(sizes) < len(mesh):
+def groups_over(mesh: Mesh, axes: Sequence[AxisRef]) -> Groups:
+    """The groups that span `axes` of `mesh`. The first of `axes` is slowest in a group."""
+    count, sizes = device_count(mesh.sizes), dict(zip(mesh.axes, mesh.sizes, strict=True))
+    if mesh.device_ids is not None and len(mesh.device_ids) != count:
+        raise ShardlensError(f"a mesh of {plural(count, 'device')} lists {plural(len(mesh.device_ids), 'device id')}")
+    if len(sizes) < len(mesh.axes):
         raise ShardlensError("a mesh names one axis twice")
     # An axis of size 8 is the range 1 to 8, and its sub-axis (m)k the range m to m * k.
-    cuts = {name: {1, size} for name, size in mesh}
+    cuts = {name: {1, size} for name, size in sizes.items()}
     spans = []
     for axis in axes:
         name, before, size = (axis, 1, sizes.get(axis, 1)) if isinstance(axis, str) else axis
@@ -86,7 +84,7 @@ def mesh_axes_groups(
             raise ShardlensError(f"({before}){size} is no part of the axis {name!r}, of size {sizes[name]}")
         cuts[name] |= {before, before * size}
         spans.append((name, before, before * size))
-    parts = [(name, low, high) for name, _ in mesh for low, high in pairwise(sorted(cuts[name]))]
+    parts = [(name, low, high) for name in sizes for low, high in pairwise(sorted(cuts[name]))]
     inner = [
         dim
         for name, start, stop in spans
@@ -97,26 +95,18 @@ def mesh_axes_groups(
         raise ShardlensError("the groups' axes overlap")
     shape = [high // low for _, low, high in parts]
     ids = iota(shape, [dim for dim in range(len(parts)) if dim not in inner] + inner)
-    if device_ids is not None:
-        ids = [device_ids[position] for position in ids]
-    return _cut(ids, math.prod(shape[dim] for dim in inner))
+    return _cut([*map(mesh.device_id, ids)], math.prod(shape[dim] for dim in inner))
 
 
 def resolve_groups(
-    kind: str,
-    written: Groups,
-    *,
-    has_channel: bool,
-    global_ids: bool,
-    replicas: int | None,
-    partitions: int | None,
+    kind: str, written: Groups, *, has_channel: bool, global_ids: bool, replicas: int | None, partitions: int | None
 ) -> Groups | None:
     """Turn a collective's groups or pairs, as written, into positions: `replica * partitions + partition`.
 
     Empty groups stand for every id. A count of None is one that the text does not state: ids are then taken as they
     are written, and the result is None where it would rest on the count.
     """
-    pairs = kind in ("collective-permute", "send", "recv")
+    pairs = kind in PAIRWISE
     _check(written, pairs=pairs)
     n_replicas, n_partitions = replicas or 1, partitions or 1
     device_count((n_replicas, n_partitions))
@@ -156,8 +146,7 @@ def _check(groups: Groups, *, pairs: bool) -> None:
     if min(ids, default=0) < 0:
         raise ShardlensError(f"its groups name id {min(ids)}")
     device_count([max(ids, default=0) + 1])
-    if not pairs:
-        if len(set(ids)) < len(ids):
-            raise ShardlensError("its groups name one device twice")
-    elif any(len(pair) != 2 for pair in groups):
+    if not pairs and len(set(ids)) < len(ids):
+        raise ShardlensError("its groups name one device twice")
+    if pairs and any(len(pair) != 2 for pair in groups):
         raise ShardlensError("its pairs are not all of one source and one target")

@@ -72,24 +72,20 @@ def word(text: str, key: str) -> str | None:
     return match[1] if match else None
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Instruction:
     """`name = shape opcode(arguments), attributes`."""
 
-    __slots__ = ("arguments", "attributes", "callees", "line", "name", "opcode", "operands", "parent", "shape")
-
-    def __init__(
-        self, name: str, shape: str, opcode: str, arguments: str, attributes: str, line: int, parent: "Computation"
-    ) -> None:
-        self.name = name
-        self.shape = shape
-        self.opcode = opcode
-        self.arguments = arguments
-        self.attributes = attributes
-        self.line = line
-        self.parent = parent
-        self.operands: Sequence[Instruction] = ()
-        self.callees: tuple[Computation, ...] = ()
-        """What it runs; for a loop, the condition and then the body. A reduction's combiner does not count."""
+    name: str
+    shape: str
+    opcode: str
+    arguments: str
+    attributes: str
+    line: int
+    parent: "Computation"
+    operands: "Sequence[Instruction]" = ()
+    callees: "tuple[Computation, ...]" = ()
+    """What it runs; for a loop, the condition and then the body. A reduction's combiner does not count."""
 
     def attribute(self, key: str) -> str | None:
         return attribute(self.attributes, key)
@@ -119,20 +115,18 @@ class Instruction:
         return opcode if opcode in COLLECTIVES else None
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Computation:
-    __slots__ = ("callers", "closed", "instructions", "line", "marked_root", "name", "steps")
-
-    def __init__(self, name: str, line: int) -> None:
-        self.name = name
-        """Empty for loose instructions, whose computation's first line is not in the text."""
-        self.line = line
-        self.instructions: list[Instruction] = []
-        """In the order of the text, which in a compiled module is the schedule."""
-        self.marked_root: Instruction | None = None
-        self.callers: list[Instruction] = []
-        self.steps: list[Instruction] = []
-        """Its instructions but for parameters, constants, and those that work element by element or rearrange."""
-        self.closed = False
+    name: str
+    """Empty for loose instructions, whose computation's first line is not in the text."""
+    line: int
+    instructions: list[Instruction] = field(default_factory=list)
+    """In the order of the text, which in a compiled module is the schedule."""
+    marked_root: Instruction | None = None
+    callers: list[Instruction] = field(default_factory=list)
+    steps: list[Instruction] = field(default_factory=list)
+    """Its instructions but for parameters, constants, and those that work element by element or rearrange."""
+    closed: bool = False
 
     @property
     def root(self) -> Instruction | None:
@@ -190,8 +184,12 @@ class Graph:
 
     @cached_property
     def _names_arguments(self) -> bool:
-        parameters = (i for i in self.entry.instructions if i.opcode == "parameter") if self.entry else ()
-        return any(o.from_jax and o.path and not _UNNAMED.fullmatch(o.path) for o in map(self.origin, parameters))
+        return any(o.from_jax and o.path and not _UNNAMED.fullmatch(o.path) for o in map(self.origin, self.parameters))
+
+    @property
+    def parameters(self) -> list[Instruction]:
+        """The entry's, in the order of the text."""
+        return [i for i in self.entry.instructions if i.opcode == "parameter"] if self.entry else []
 
     @property
     def printed(self) -> bool:

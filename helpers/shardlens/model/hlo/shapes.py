@@ -26,13 +26,21 @@ class Array:
     bounded: bool
     """Whether a dimension is only an upper bound."""
     text: str
+    """As HLO writes it, with its layout. Empty for a type in MLIR."""
+
+    @classmethod
+    def of(cls, element: str, dims: tuple[int | None, ...], text: str = "") -> "Array":
+        packed = _PACKED.search(text)
+        size = None if None in dims else math.prod(dim or 0 for dim in dims)
+        n_bytes = array_bytes(element, dims, int(packed[1]) if packed else None)
+        return cls(element, dims, n_bytes, size, "<=" in text, text)
 
     @cached_property
     def type(self) -> str:
         return jax_type(self.element, self.dims)
 
     def __str__(self) -> str:
-        return self.text
+        return self.text or self.type
 
 
 Shape: TypeAlias = "Array | tuple[Shape, ...] | None"
@@ -42,13 +50,8 @@ def _array(match: re.Match[str]) -> Array | None:
     parts = [_DIM.fullmatch(part) for part in match[2].split(",")] if match[2].strip() else []
     if None in parts or len(parts) > _MAX_RANK:
         return None
-    dims = tuple(int(part[2]) if part[2] else None for part in parts if part)
-    size = None if None in dims else math.prod(dim or 0 for dim in dims)
-    if size and size >> 63:
-        return None
-    packed = _PACKED.search(match[3] or "")
-    n_bytes = array_bytes(match[1], dims, int(packed[1]) if packed else None)
-    return Array(match[1], dims, n_bytes, size, "<=" in match[2], match[0])
+    found = Array.of(match[1], tuple(int(part[2]) if part[2] else None for part in parts if part), match[0])
+    return None if found.size and found.size >> 63 else found
 
 
 @lru_cache(maxsize=4096)

@@ -13,8 +13,6 @@ from shardlens.readers.hlo.scanner import scan
 from shardlens.readers.hlo.shardings import sharding_of
 from shardlens.readers.hlo.slices import Slices
 
-__all__ = ["read_hlo"]
-
 _SAMPLE = 1 << 18
 _PLATFORM_SIGNS = {
     "tpu": (":T(", '"tpu_custom_call"', '"scoped_memory_configs"'),
@@ -38,23 +36,16 @@ def read_hlo(text: str, tags: Sequence[Tag] = (), stated: int | None = None, dev
     link(graph)
     graph.platform = _platform(text)
     slices = Slices(graph, stated, device_ids)
-    devices = ModuleDevices(graph, stated, slices.domains)
-    for computation in graph.computations:
-        for instruction in computation.steps:
-            if not instruction.callees and (kind := instruction.kind):
-                graph.groups[instruction] = devices.groups(instruction, kind)
+    ModuleDevices(graph, stated).read()
     slices.join()
     from_jax = graph.name.startswith(("jit_", "pjit_", "pmap_"))
-    graph.devices, graph.meshes = devices.total, devices.meshes
-    graph.domains, graph.assumes_order = slices.domains, slices.assumed
     graph.partitioned = _is_partitioned(graph, text)
     graph.marks_generated = any("is_spmd_generated" in instruction.attributes for instruction in graph.groups)
     graph.has_metadata = "metadata" in text
     graph.forward_only = from_jax and 'op_name="' in text and not _TRANSPOSED.search(text)
     metadata = Metadata(tables, tags, from_jax=from_jax)
-    graph.origin, graph.inputs, graph.sharding = metadata.of, metadata.inputs, sharding_of
-    graph.constraints = metadata.constraints
-    graph.within = metadata.within
+    graph.origin, graph.within, graph.inputs = metadata.of, metadata.within, metadata.inputs
+    graph.constraints, graph.sharding = metadata.constraints, sharding_of
     return graph
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from shardlens.model.hlo.graph import NAME, UNDEFINED, Computation, Graph, Instruction
 from shardlens.model.hlo.operations import ELEMENTWISE, REARRANGING
-from shardlens.model.hlo.shapes import parse_shape
+from shardlens.model.hlo.shapes import element, parse_shape
 
 _CALLEE_KEYS = {
     "while": ("condition", "body"),
@@ -65,10 +65,8 @@ def _report_twins(parts: Sequence[Instruction | Computation], module: Graph) -> 
     first: dict[str, int] = {}
     for part in parts:
         if part.name in first:
-            module.problems.append(
-                f"{part.name:.80} is defined on line {first[part.name]} and again on line {part.line}, "
-                "and may be counted twice."
-            )
+            lines = f"line {first[part.name]} and again on line {part.line}"
+            module.problems.append(f"{part.name:.80} is defined on {lines}, and may be counted twice.")
         first.setdefault(part.name, part.line)
 
 
@@ -127,14 +125,10 @@ def _operands(user: Instruction, named: dict[str, Instruction], module: Graph) -
         elif match:
             for index in match[2].split("#")[1:]:
                 key = f"{operand.name}#{index}"
-                operand = named[key] = named.get(key) or _element(key, operand, int(index), user.line)
+                if key not in named:
+                    shape, taken = str(element(parse_shape(operand.shape), int(index)) or ""), f", index={int(index)}"
+                    named[key] = Instruction(key, shape, "get-tuple-element", "", taken, user.line, user.parent)
+                    named[key].operands = [operand]
+                operand = named[key]
         operands.append(operand)
     return operands
-
-
-def _element(name: str, whole: Instruction, index: int, line: int) -> Instruction:
-    shape = parse_shape(whole.shape)
-    text = str(shape[index]) if isinstance(shape, tuple) and index < len(shape) else ""
-    element = Instruction(name, text, "get-tuple-element", "", f", index={index}", line, whole.parent)
-    element.operands = [whole]
-    return element

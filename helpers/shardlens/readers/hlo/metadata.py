@@ -33,26 +33,33 @@ def _unescape(text: str) -> str:
     return _ESCAPE.sub(plain, text.encode(errors="replace")).decode(errors="replace")
 
 
+def _read_stacks(tables: dict[str, list[str]]) -> dict[int, tuple[Source, ...]]:
+    """The user's frames for each `stack_frame_id`, innermost first."""
+
+    def rows(table: str, pattern: re.Pattern[str]) -> list[tuple[str, ...]]:
+        return [match.groups() for row in tables.get(table, ()) if (match := pattern.match(row))]
+
+    files = {key: name for key, name in rows("FileNames", _FILE)}
+    places = {key: _own(files.get(file), line) for key, file, line in rows("FileLocations", _LOCATION)}
+    frames = rows("StackFrames", _FRAME)
+    # XLA prints a parent's id plus one, which shows in the first frame: it has no parent, yet names 1.
+    shift = 0 if frames and frames[0][2] == "0" else 1
+    stacks: dict[int, tuple[Source, ...]] = {}
+    for key, place, parent in frames:
+        stacks[int(key)] = (places.get(place, ()) + stacks.get(int(parent) - shift, ()))[:_DEEPEST_STACK]
+    return stacks
+
+
+def _own(file: str | None, line: str) -> tuple[Source, ...]:
+    """A stack of this one frame, or an empty one if it is a library's or has no line."""
+    if not (file and line.isdecimal() and len(line) < 10 and int(line)) or is_library(file := _unescape(file)):
+        return ()
+    return (Source(file, int(line)),)
+
+
 class Metadata:
     def __init__(self, tables: dict[str, list[str]], tags: Sequence[Tag], *, from_jax: bool) -> None:
-        def rows(table: str, pattern: re.Pattern[str]) -> list[tuple[str, ...]]:
-            return [match.groups() for row in tables.get(table, ()) if (match := pattern.match(row))]
-
-        files = {key: _unescape(name) for key, name in rows("FileNames", _FILE)}
-        own = {key: name for key, name in files.items() if not is_library(name)}
-        places = {
-            key: (Source(own[file], int(line)),)
-            for key, file, line in rows("FileLocations", _LOCATION)
-            if file in own and int(line)
-        }
-        frames = rows("StackFrames", _FRAME)
-        # XLA prints a parent's id plus one, which shows in the first frame: it has no parent, yet names 1.
-        shift = 0 if frames and frames[0][2] == "0" else 1
-        self._stacks: dict[int, tuple[Source, ...]] = {}
-        for key, place, parent in frames:
-            self._stacks[int(key)] = (places.get(place, ()) + self._stacks.get(int(parent) - shift, ()))[
-                :_DEEPEST_STACK
-            ]
+        self._stacks = _read_stacks(tables)
         self._tags, self._from_jax = tags, from_jax
         self._known: dict[str, Origin] = {}
 
@@ -106,9 +113,7 @@ class Metadata:
             return self._tagged(numbers)
         frame, file, line = (fields.get(key, "") for key in ("stack_frame_id", "source_file", "source_line"))
         stack = self._stacks.get(int(frame), ()) if frame.isdecimal() and len(frame) < 10 else ()
-        if not stack and file and line.isdecimal() and len(line) < 10 and int(line):
-            file = _unescape(file)
-            stack = () if is_library(file) else (Source(file, int(line)),)
+        stack = stack or _own(file, line)
         # In a tagged module, what has no tag is the compiler's own.
         return Origin(path, () if self._tags else stack, self._from_jax or bool(_JAX_PATH.search(path)))
 

@@ -3,7 +3,6 @@
 import math
 import re
 
-from shardlens.model.domains import Domains
 from shardlens.model.errors import ShardlensError
 from shardlens.model.hlo.graph import Graph, Instruction, integer, integers, word
 from shardlens.model.hlo.operations import PAIRWISE
@@ -31,8 +30,11 @@ _CHANNEL = re.compile(r"channel_id=\d++")
 _MADE_UP = re.compile(r"_?axis_\d+")
 
 
-def _axes(text: str) -> list[tuple[str, int]]:
-    return [(single or double or bare, int(size)) for single, double, bare, size in _AXIS.findall(text)]
+def _mesh(text: str, device_ids: list[int] | None = None) -> Mesh:
+    """The mesh of the axes in `'a'=2,'b'=4`."""
+    axes = _AXIS.findall(text)
+    names = tuple(single or double or bare for single, double, bare, _ in axes)
+    return Mesh(names, tuple(int(axis[3]) for axis in axes), None if device_ids is None else tuple(device_ids))
 
 
 def _order(text: str | None) -> list[int] | None:
@@ -46,59 +48,74 @@ def mesh_groups(mesh: re.Match[str], axes: str) -> Groups:
         (single or double or bare, int(before), int(size)) if size else single or double or bare
         for single, double, bare, before, size in _SPAN.findall(axes)
     ]
-    return forms.mesh_axes_groups(_axes(mesh[1]), spans, ids)
+    return forms.groups_over(_mesh(mesh[1], ids), spans)
+
+
+def header_counts(module: Graph) -> tuple[int | None, int | None]:
+    """The replicas and the partitions that the header states."""
+    return integer(word(module.header or "", "replica_count")), integer(word(module.header or "", "num_partitions"))
+
+
+def tiled_devices(parameter: Instruction) -> int | None:
+    """How many devices its tile assignment names, if it has one."""
+    tiles = _SHARDING_TILES.search(parameter.attributes)
+    return math.prod(integers(tiles[1])) if tiles else None
 
 
 class ModuleDevices:
-    def __init__(self, module: Graph, stated: int | None, slices: Domains | None) -> None:
+    """The header counts the devices of one TPU slice, and so do the groups that this class reads."""
+
+    def __init__(self, module: Graph, stated: int | None) -> None:
         """`stated` is the number of devices according to the user, for a text that does not tell."""
         self._module, self._stated = module, stated
-        header = module.header or ""
-        self.replicas = integer(word(header, "replica_count"))
-        self.partitions = integer(word(header, "num_partitions"))
+        self.replicas, self.partitions = header_counts(module)
         self.count: int | None = None
-        if self.replicas is not None or self.partitions is not None:
+        slices = module.domains.members if module.domains else ()
+        if counts := [n for n in (self.replicas, self.partitions) if n is not None]:
             try:
-                self.count = forms.device_count(n for n in (self.replicas, self.partitions) if n is not None)
+                self.count = forms.device_count(counts)
             except ShardlensError as error:
                 raise ShardlensError(f"The module's header cannot be used: {error}.") from None
-        elif header and slices and len(slices.members[0]) == 1:  # XLA leaves a count of one out.
+        elif module.header and slices and len(slices[0]) == 1:  # XLA leaves a count of one out.
             self.count = 1
-        self.total = self.count and self.count * (len(slices.members) if slices else 1)
-        """The header counts the devices of one TPU slice, and so do the groups that this class gives."""
         self._meshes: dict[Mesh, None] = {}
         self._known: dict[tuple, Groups | None] = {}
         self._sound: dict[tuple[str, str], Groups | None] = {}
         """By attributes, which often differ only in their channel."""
-        for match in _SHARDY_MESH.finditer(header):
-            self._name_mesh(_axes(match[1].replace("\\", "")))
-        for instruction in module.entry.instructions if module.entry else ():
-            if instruction.opcode == "parameter" and (found := _SHARDING_MESH.search(instruction.attributes)):
-                self._name_mesh(_axes(found[1]))
-            elif instruction.opcode == "parameter" and (found := _SHARDING_TILES.search(instruction.attributes)):
-                self._check_count(math.prod(integers(found[1])), f"the sharding on line {instruction.line}")
+        module.devices = self.count and self.count * (len(slices) or 1)
 
-    @property
-    def meshes(self) -> tuple[Mesh, ...]:
-        """Those named so far."""
-        return tuple(mesh for mesh in self._meshes if mesh.size == (self.total or mesh.size))
+    def read(self) -> None:
+        """Give the module its meshes, and the groups of each collective."""
+        module = self._module
+        for axes in _SHARDY_MESH.findall(module.header or ""):
+            self._name_mesh(axes.replace("\\", ""))
+        for parameter in module.parameters:
+            if found := _SHARDING_MESH.search(parameter.attributes):
+                self._name_mesh(found[1])
+            elif (devices := tiled_devices(parameter)) is not None:
+                self._check_count(devices, f"the sharding on line {parameter.line}")
+        for computation in module.computations:
+            for instruction in computation.steps:
+                if not instruction.callees and (kind := instruction.kind):
+                    module.groups[instruction] = self._groups(instruction, kind)
+        module.meshes = tuple(mesh for mesh in self._meshes if mesh.size == (module.devices or mesh.size))
 
-    def _name_mesh(self, axes: list[tuple[str, int]]) -> None:
-        if axes and len(dict(axes)) == len(axes) and not any(_MADE_UP.fullmatch(name) for name, _ in axes):
-            forms.device_count(size for _, size in axes)
-            mesh = Mesh(tuple(name for name, _ in axes), tuple(size for _, size in axes))
-            if mesh not in self._meshes:
-                self._check_count(mesh.size, f"its mesh {mesh!s:.80}")
+    def _name_mesh(self, axes: str) -> None:
+        """Keep a mesh, if its axes have the user's names."""
+        mesh = _mesh(axes)
+        named = mesh.axes and len(set(mesh.axes)) == len(mesh.axes) and not any(map(_MADE_UP.fullmatch, mesh.axes))
+        if named and mesh not in self._meshes:
+            self._check_count(forms.device_count(mesh.sizes), f"its mesh {mesh!s:.80}")
             self._meshes[mesh] = None
 
     def _check_count(self, devices: int, what: str) -> None:
-        if self.partitions is not None and devices not in (1, self.partitions, self.count, self.total):
+        if self.partitions is not None and devices not in (1, self.partitions, self.count, self._module.devices):
             self._module.problems.append(
                 f"The module's header says num_partitions={self.partitions}, but {what} has "
                 f"{plural(devices, 'device')}."
             )
 
-    def groups(self, instruction: Instruction, kind: str) -> Groups | None:
+    def _groups(self, instruction: Instruction, kind: str) -> Groups | None:
         """None if they are unknown. Why they are is added to the module's problems, if it is damage."""
         attributes = instruction.attributes
         key = kind, _CHANNEL.sub("channel_id=1", attributes, count=1)
@@ -110,7 +127,7 @@ class ModuleDevices:
             if "use_global_device_ids=true" not in attributes and "pairs" not in attributes:
                 return None
         try:
-            groups = self._groups(instruction, kind)
+            groups = self._parse(instruction, kind)
         except forms.TooManyDevices as error:
             raise ShardlensError(f"{where} is refused: {error}.") from None
         except ShardlensError as error:
@@ -120,7 +137,7 @@ class ModuleDevices:
             self._sound[key] = groups
         return groups
 
-    def _groups(self, instruction: Instruction, kind: str) -> Groups | None:
+    def _parse(self, instruction: Instruction, kind: str) -> Groups | None:
         if kind in ("send", "recv"):
             start = _SEND_PAIRS.search(instruction.attributes)
             if not start:
@@ -131,8 +148,7 @@ class ModuleDevices:
         if value is None and kind in PAIRWISE:
             raise ShardlensError("it has no source_target_pairs")
         value = "{}" if value is None else value
-        form = _LISTED.match(value) or _CUT.match(value) or _MESH.match(value) or _MAXIMAL.match(value)
-        if not form:
+        if not (form := _LISTED.match(value) or _CUT.match(value) or _MESH.match(value) or _MAXIMAL.match(value)):
             raise ShardlensError(f"its groups are in no known form: {value[:40]!r}")
         has_channel = instruction.word("channel_id") is not None
         global_ids = instruction.word("use_global_device_ids") == "true"
@@ -150,19 +166,17 @@ class ModuleDevices:
             return ((int(form[1]),),)
         groups = mesh_groups(form, form[5])
         if form[2] is None and form[4] is None:
-            self._name_mesh(_axes(form[1]))
+            self._name_mesh(form[1])
         return groups
 
     def _resolve(self, kind: str, written: Groups, has_channel: bool, global_ids: bool) -> Groups | None:
         # A count of 1 is left out of the header, but so is any count in a fragment or a module not yet compiled.
-        several = any(map(any, written))
-        replicas = self.replicas or (1 if self.partitions and (has_channel or not several) else None)
-        partitions = self.partitions
-        by_replica = not global_ids and kind in forms.HAS_GLOBAL_FLAG
-        if by_replica and several and not self.replicas:
-            replicas = None
-        if partitions is None and by_replica and (several or self.replicas):
-            partitions = 1
+        several, by_replica = any(map(any, written)), not global_ids and kind in forms.HAS_GLOBAL_FLAG
+        replicas, partitions = self.replicas, self.partitions
+        if partitions and (not several or (has_channel and not by_replica)):
+            replicas = replicas or 1
+        if by_replica and (several or self.replicas):
+            partitions = partitions or 1
         groups = forms.resolve_groups(
             kind, written, has_channel=has_channel, global_ids=global_ids, replicas=replicas, partitions=partitions
         )

@@ -8,14 +8,16 @@ import math
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from shardlens.model.domains import Domains
 from shardlens.model.errors import ShardlensError
-from shardlens.model.hlo.graph import Computation, Graph, Instruction, integer, integers, word
+from shardlens.model.hlo.graph import Computation, Graph, Instruction
 from shardlens.model.hlo.operations import PAIRWISE, SUMS
 from shardlens.model.hlo.shapes import element, parse_shape, size
 from shardlens.model.mesh import Groups
-from shardlens.readers import groups as forms
+from shardlens.readers.groups import device_count
+from shardlens.readers.hlo.module_devices import header_counts, tiled_devices
 
 _KINDS = {
     "ALL_REDUCE": "all-reduce",
@@ -35,7 +37,6 @@ _LISTED = re.compile(r'_xla_megascale_target\s*+=\s*+"?\{((?:\s*+\{[\d,>\s-]++\}
 _RANGE = re.compile(r"(\d{1,9})(?::(\d{1,9}))?")
 _ID = re.compile(r"\d{1,19}")
 _OFFSETS = re.compile(r'ragged_operand_index\s*+=\s*+"?[1-9]')
-_TILES = re.compile(r"sharding=\{devices=\[([\d,]{1,200})\]")
 
 
 class Slices:
@@ -46,37 +47,30 @@ class Slices:
         self._ends = [i for i in steps if i.opcode in ("send", "recv") and "megascale_transfer_type" in i.attributes]
         self._switches = [i for i in steps if _asks_for_its_slice(i)]
         self._targets = {i: targets for i in self._ends if i.opcode == "send" and (targets := self._read_targets(i))}
-        self._positions: dict[int, int] = {}
-        """By device id."""
-        self.domains: Domains | None = None
         known = len({each // _IDS_A_SLICE for each in device_ids}) > 1 and min(device_ids) >= _IDS_A_SLICE
         ids = device_ids if known else self._ids_in_order(stated)
+        self._positions = {device: position for position, device in enumerate(ids)}
         members = defaultdict(list)
         for position, device in enumerate(ids):
             members[device // _IDS_A_SLICE].append(position)
-            self._positions[device] = position
-        if len(members) > 1:
-            self.domains = Domains("slice", tuple(tuple(members[number]) for number in sorted(members)))
-        self.assumed = bool(self.domains) and not known
-        """Whether positions are only taken to count through the slices one after another."""
+        if members:
+            graph.domains = Domains("slice", tuple(tuple(members[number]) for number in sorted(members)))
+            graph.assumes_order = not known
 
     def _ids_in_order(self, stated: int | None) -> list[int]:
-        graph, header = self._graph, self._graph.header or ""
+        """The ids of all devices, one slice after another. Empty if there is one slice."""
+        counts = [count for count in header_counts(self._graph) if count]
         named = {device for groups in self._targets.values() for group in groups for device in group}
-        counts = [integer(word(header, key)) for key in ("replica_count", "num_partitions")]
-        each = (
-            math.prod(n or 1 for n in counts) if any(counts) else 1 + max((d % _IDS_A_SLICE for d in named), default=0)
-        )
+        each = math.prod(counts) if counts else 1 + max((device % _IDS_A_SLICE for device in named), default=0)
         found = [device // _IDS_A_SLICE for device in named] + [len(switch.callees) for switch in self._switches]
-        totals = [stated] if stated and found else []
-        if graph.entry and graph.platform == "tpu" and any(counts):  # Before JAX 0.12, they cover all slices.
-            parameters = (i for i in graph.entry.instructions if i.opcode == "parameter")
-            totals += (math.prod(integers(tiles[1])) for i in parameters if (tiles := _TILES.search(i.attributes)))
-        count = max([1, *found, *(total // each for total in totals if each > 0 and total % each == 0)])
+        totals = [stated if found else None]
+        if self._graph.platform == "tpu" and counts:  # Before JAX 0.12, the parameters' shardings cover all slices.
+            totals += map(tiled_devices, self._graph.parameters)
+        count = max([1, *found, *(total // each for total in totals if total and total % each == 0)])
         if count == 1:
             return []
         try:
-            forms.device_count((count, each))
+            device_count((count, each))
         except ShardlensError as error:
             raise ShardlensError(f"The module's {count:,} slices are refused: {error}.") from None
         return [number * _IDS_A_SLICE + device for number in range(1, count + 1) for device in range(each)]
@@ -92,7 +86,7 @@ class Slices:
             for part in product.groups()
         )
         try:
-            forms.device_count(sum(map(len, ranges)) for ranges in (slices, devices))
+            device_count(sum(map(len, ranges)) for ranges in (slices, devices))
         except ShardlensError:
             return None
         numbers = [number for part in slices for number in part]
@@ -100,32 +94,28 @@ class Slices:
 
     def join(self) -> None:
         """Call it once the graph has the groups of one slice."""
-        if self.domains:
-            self._repeat_groups(self.domains)
+        if self._graph.domains:
+            self._repeat_groups(self._graph.domains.members)
         for computation in dict.fromkeys(end.parent for end in self._ends):
             self._join_ends(computation)
 
-    def _repeat_groups(self, domains: Domains) -> None:
+    def _repeat_groups(self, slices: Groups) -> None:
         graph, local = self._graph, dict(self._graph.groups)
 
-        def within(number: int, groups: Groups) -> Groups:
-            members = domains.members[number]
+        def within(members: Sequence[int], groups: Groups) -> Groups:
             return tuple(tuple(members[p] for p in group) for group in groups if max(group) < len(members))
 
-        known: dict[Groups, Groups] = {}
-        for instruction, groups in local.items():
-            if groups and groups not in known:
-                known[groups] = tuple(g for number in range(len(domains.members)) for g in within(number, groups))
-            graph.groups[instruction] = groups and known[groups]
+        everywhere = cache(lambda groups: tuple(group for members in slices for group in within(members, groups)))
+        graph.groups.update({instruction: everywhere(groups) for instruction, groups in local.items() if groups})
         for switch in self._switches:
             # Where slices differ in their groups, each runs a branch of its own. One branch stands for them all.
-            held = [list(_collectives_in(branch)) for branch in switch.callees[: len(domains.members)]]
+            held = [list(_collectives_in(branch)) for branch in switch.callees[: len(slices)]]
             fullest = max(range(len(held)), key=lambda number: len(held[number]))
             if any([i.kind for i in each] != [i.kind for i in held[fullest]] for each in held if each):
                 graph.problems.append(f"The slices run different collectives in the conditional on line {switch.line}.")
                 continue
             for place, instruction in enumerate(held[fullest]):
-                parts = (within(number, local.get(each[place]) or ()) for number, each in enumerate(held) if each)
+                parts = (within(slices[n], local.get(each[place]) or ()) for n, each in enumerate(held) if each)
                 graph.groups[instruction] = tuple(group for part in parts for group in part) or None
             switch.opcode, switch.callees = "call", (switch.callees[fullest],)
             switch.operands = switch.operands[fullest + 1 : fullest + 2]
@@ -137,13 +127,11 @@ class Slices:
                 users[operand].append(instruction)
         ends = [end for end in self._ends if end.parent is computation and not _OFFSETS.search(end.attributes)]
         recvs: dict[str, deque[Instruction]] = defaultdict(deque)
-        for recv in ends:
-            if recv.opcode == "recv":
-                recvs[_key(recv)].append(recv)
-        for send in ends:
-            if send.opcode == "send":
-                waiting = recvs[_key(send)]
-                self._join_pair(send, waiting.popleft() if waiting else None, users)
+        for recv in (end for end in ends if end.opcode == "recv"):
+            recvs[_key(recv)].append(recv)
+        for send in (end for end in ends if end.opcode == "send"):
+            waiting = recvs[_key(send)]
+            self._join_pair(send, waiting.popleft() if waiting else None, users)
         for recv in (recv for waiting in recvs.values() for recv in waiting):
             self._graph.problems.append(f"The recv on line {recv.line} from another TPU slice has lost its send.")
 

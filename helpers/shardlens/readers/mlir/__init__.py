@@ -3,22 +3,22 @@
 import itertools
 import re
 import warnings
+from collections.abc import Iterator
 
 from shardlens.model.errors import ShardlensError, ShardlensWarning
 from shardlens.model.hlo.operations import PAIRWISE
 from shardlens.model.report.program import Collective, ProgramSummary
 from shardlens.model.report.traffic import total
 from shardlens.model.units import first_few
-from shardlens.readers.mlir import damage, unknown
 from shardlens.readers.mlir.attributes import attribute, call_target, declared_name, tensors, unquote
+from shardlens.readers.mlir.doubts import MOST_NAMED, gaps, module_doubts
 from shardlens.readers.mlir.gspmd import parse_tiling
-from shardlens.readers.mlir.known_values import function_shardings
+from shardlens.readers.mlir.known_values import argument_sharding
 from shardlens.readers.mlir.module import MlirModule, modules_in
 from shardlens.readers.mlir.shardy import local
 from shardlens.readers.mlir.syntax import Op, descend
 from shardlens.readers.mlir.walk import MAX_COLLECTIVES, Walk
 
-_MOST_REMARKS = 5
 _NOT_PARTITIONED = (
     "This module is not partitioned yet: the compiler will add any further collectives that its shardings need. "
     "To see those too, compile it with sl.inspect or shardlens --compile."
@@ -43,7 +43,7 @@ def read_mlir(text: str, devices: int | None = None) -> ProgramSummary:
         )
     walks = _walk(modules, devices)
     collectives = [collective for walk in walks for collective in walk.collectives]
-    doubts = _few([*damage.gaps(tree), *_doubts(walks)])
+    doubts = _few([*gaps(tree), *_doubts(walks)])
     if tree.unclosed and not collectives:
         raise ShardlensError(f"{doubts[0]} No whole collective comes before that.")
     for doubt in doubts:
@@ -59,7 +59,7 @@ def read_mlir(text: str, devices: int | None = None) -> ProgramSummary:
     module, entries = main.module, main.entries
     meshes = [mesh for each in (module, *modules) for mesh in each.meshes.values()]
     return ProgramSummary(
-        module.name if module.header or len(entries) != 1 else declared_name(entries[0].text) or module.name,
+        module.name if module.headers or len(entries) != 1 else declared_name(entries[0].text) or module.name,
         "mlir",
         tuple(collectives),
         devices=module.devices or _devices_in_groups(collectives),
@@ -75,7 +75,7 @@ def read_mlir(text: str, devices: int | None = None) -> ProgramSummary:
 def _walk(modules: list[MlirModule], devices: int | None) -> list[Walk]:
     loop_numbers = itertools.count(1)
     walks = [Walk(module, loop_numbers) for module in modules]
-    if sum(walk.size() for walk in walks) > MAX_COLLECTIVES:
+    if sum(walk.size for walk in walks) > MAX_COLLECTIVES:
         raise ShardlensError(
             f"With its calls written out, this module has more than {MAX_COLLECTIVES:,} collectives, which is the "
             "limit. Put repeated layers in a loop, such as jax.lax.scan."
@@ -87,9 +87,7 @@ def _walk(modules: list[MlirModule], devices: int | None) -> list[Walk]:
 
 
 def _doubts(walks: list[Walk]) -> list[str]:
-    doubts = [
-        doubt for walk in walks for doubt in (*damage.doubts(walk.module), *unknown.doubts(walk.module), *walk.doubts)
-    ]
+    doubts = [doubt for walk in walks for doubt in (*module_doubts(walk.module), *walk.doubts)]
     counts = sorted({walk.module.devices for walk in walks if walk.collectives and walk.module.devices})
     if len(counts) > 1:
         doubts.append(
@@ -99,29 +97,25 @@ def _doubts(walks: list[Walk]) -> list[str]:
     return list(dict.fromkeys(doubts))
 
 
-def _notes_on_entries(walk: Walk) -> list[str]:
-    module, notes = walk.module, []
-    if module.header is None and (module.loose or module.tree.starts_inside):
-        notes.append("This is a fragment: counts are for one run of it, and the rest of the program may send more.")
+def _notes_on_entries(walk: Walk) -> Iterator[str]:
+    if not walk.module.headers and (walk.module.loose or walk.module.tree.starts_inside):
+        yield "This is a fragment: counts are for one run of it, and the rest of the program may send more."
     if unreached := walk.unreached():
-        names = first_few([f"@{name[:60]}" for name in unreached], _MOST_REMARKS)
-        notes.append(f"The program never calls {names}, so the collectives there are not counted.")
+        names = first_few([f"@{name[:60]}" for name in unreached], MOST_NAMED)
+        yield f"The program never calls {names}, so the collectives there are not counted."
     if len(walk.entries) > 1:
-        notes.append(
-            f"There is no @main, so each of the {len(walk.entries):,} functions that nothing calls is counted once."
-        )
-    return notes
+        yield f"There is no @main, so each of the {len(walk.entries):,} functions that nothing calls is counted once."
 
 
 def _is_partitioned(module: MlirModule) -> bool:
     if module.partitions is None:
-        return module.header is not None and not any(module.search(re.compile("sharding")))
+        return bool(module.headers) and not any(module.search(re.compile("sharding")))
     return module.partitions == 1 and not module.contradiction
 
 
 def _few(remarks: list[str]) -> list[str]:
-    more = len(remarks) - _MOST_REMARKS
-    return remarks if more <= 1 else [*remarks[:_MOST_REMARKS], f"The like holds for {more:,} more lines."]
+    more = len(remarks) - MOST_NAMED
+    return remarks if more <= 1 else [*remarks[:MOST_NAMED], f"The like holds for {more:,} more lines."]
 
 
 def _devices_in_groups(collectives: list[Collective]) -> int | None:
@@ -131,14 +125,13 @@ def _devices_in_groups(collectives: list[Collective]) -> int | None:
 
 
 def _input_bytes(module: MlirModule, entry: Op) -> int | None:
-    sharding_of = function_shardings(module, entry)
     sizes = []
     try:
-        for index, (type_, attributes) in enumerate(module.arguments(entry)):
-            sharding, old = sharding_of(index), attribute(attributes, "mhlo.sharding")
+        for index, port in enumerate(module.arguments(entry)):
+            sharding, old = argument_sharding(module, entry, index), attribute(port.attributes, "mhlo.sharding")
             tiling = parse_tiling(unquote(old)) if old else None
             pieces = sharding.pieces() if sharding else tiling.tiles if tiling else None
-            sizes += [(local(tensor, pieces) if pieces else tensor).bytes for tensor in tensors(type_)]
+            sizes += [(local(tensor, pieces) if pieces else tensor).bytes for tensor in tensors(port.type)]
     except ShardlensError:  # No collective rests on it, and the compiler will name what is wrong.
         return None
     return total(sizes)

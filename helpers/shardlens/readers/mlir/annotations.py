@@ -2,23 +2,22 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardlens.model.errors import ShardlensError
-from shardlens.model.units import plural
 from shardlens.readers.mlir.attributes import (
     Span,
     attribute,
     call_target,
+    entries,
     expand,
     find_attribute,
-    items,
-    location,
     marks,
+    ports,
+    split_location,
     tensors,
     unquote,
 )
-from shardlens.readers.mlir.functions import ports
 from shardlens.readers.mlir.gspmd import Tiling, parse_tiling
 from shardlens.readers.mlir.module import MlirModule
 from shardlens.readers.mlir.syntax import STRING, VALUE, Op, descend
@@ -31,17 +30,7 @@ _VALUE = re.compile(rf"{STRING}|#[\w$.\-]+")
 _MANUAL = ("SPMDFullToShardShape", "SPMDShardToFullShape")
 
 
-@dataclass(frozen=True)
-class Constraint:
-    """What must survive of a `@Sharding` call."""
-
-    operand: str
-    type: str
-    attributes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Annotation:
+class Annotation(NamedTuple):
     span: Span
     """Of `mhlo.sharding = "..."`, or of a `@Sharding` call from its name to its type."""
     line: int
@@ -51,7 +40,9 @@ class Annotation:
     """None if replicated."""
     open_dims: tuple[int, ...] = ()
     """Those left to the compiler."""
-    constraint: Constraint | None = None
+    before: str = "sdy.sharding = #sdy.sharding"
+    after: str = ""
+    """In Shardy, the span becomes `before`, the sharding and `after`."""
 
 
 def refusal(what: str, line: int, cause: str) -> ShardlensError:
@@ -59,10 +50,7 @@ def refusal(what: str, line: int, cause: str) -> ShardlensError:
 
 
 def annotations(module: MlirModule) -> list[Annotation]:
-    """List a module's GSPMD annotations, in the order of the text.
-
-    Refuses all but those of arguments, results and `@Sharding` calls.
-    """
+    """List the annotations of arguments, results and `@Sharding` calls, in the order of the text. Refuse others."""
     found: list[Annotation] = []
     functions = set(module.functions.values())
     for op in (*module.headers, *descend(module.ops)):
@@ -79,9 +67,8 @@ def annotations(module: MlirModule) -> list[Annotation]:
             key = next((k for k in keys if not any(a.span[0] <= k < a.span[1] for a in own)), keys[0])
             name = module.tree.text[key : key + 40].partition("=")[0].strip('" ')
             cause = "only arguments, results and @Sharding calls are converted"
-            raise refusal(
-                f"the {name} of {f'@{target[:60]}' if target else op.name[:60]}", module.tree.line(key), cause
-            )
+            owner = f"@{target[:60]}" if target else op.name[:60]
+            raise refusal(f"the {name} of {owner}", module.tree.line(key), cause)
         found += own
     return sorted(found, key=lambda annotation: annotation.span)
 
@@ -104,8 +91,8 @@ def _read(module: MlirModule, text: str, offset: int, type_: str) -> Annotation 
         if "tuple<" in type_ or "*x" in type_ or (len(arrays) != 1 and "token" not in type_):
             raise ShardlensError("its type is not one array of known rank")
         rank = len(arrays[0].dims) if arrays else 0
-        if tiling and len(tiling.tiles) != rank:
-            raise ShardlensError(f"it tiles {plural(len(tiling.tiles), 'dimension')}, and its array has {rank}")
+        if tiling:
+            tiling.check_rank(rank)
     except ShardlensError as error:
         raise refusal(f"the sharding {written[:80]!r}", line, str(error)) from None
     return Annotation((offset + key[0], offset + value.end()), line, written, rank, tiling)
@@ -113,22 +100,20 @@ def _read(module: MlirModule, text: str, offset: int, type_: str) -> Annotation 
 
 def _of_function(module: MlirModule, op: Op) -> Iterator[Annotation]:
     start, stop = op.spans[0]
-    text = module.tree.text[start:stop]
     with module.reading(op):
-        arguments, results = ports(text)
+        arguments, results = ports(module.tree.text[start:stop])
     for port in (*arguments, *results):
-        if found := _read(module, text[slice(*port.attributes)], start + port.attributes[0], text[slice(*port.type)]):
+        if found := _read(module, port.attributes, start + port.offset, port.type):
             yield found
 
 
 def _of_call(module: MlirModule, op: Op) -> Annotation:
-    start, text = op.spans[0][0], op.text
+    start = op.spans[0][0]
     with module.reading(op):
-        where = location(text)
-        text = text[: where[0] if where else None].rstrip()
-        outer = list(marks(text))
-        dictionaries = [entry for offset, mark in outer if mark == "{" for entry in items(text, offset)]
-    arrow = max((offset for offset, mark in outer if mark == "->"), default=None)
+        text = split_location(op.text)[0].rstrip()
+        # An attribute with a dialect's prefix is not the call's own, and may stand on any operation.
+        kept = [entry for entry in entries(text) if re.match(r'"?\w+\.', entry) and not find_attribute(entry, _KEY)]
+    arrow = max((offset for offset, mark in marks(text) if mark == "->"), default=None)
     operands = re.findall(rf"{VALUE}(?:#\d+)?", re.sub(STRING, "", text))
     type_ = text[arrow + 2 :].strip() if arrow else ""
     type_ = type_[1:-1].strip() if type_.startswith("(") else type_
@@ -138,9 +123,6 @@ def _of_call(module: MlirModule, op: Op) -> Annotation:
         raise ShardlensError(f"The @Sharding on line {module.line(op)} is wrong: {cause}. Fix it.")
     unspecified = re.search(r"unspecified_dims=\[([\d, ]*)\]", attribute(text, "backend_config") or "")
     open_dims = tuple(map(int, re.findall(r"\d{1,9}", unspecified[1]))) if unspecified else ()
-    # An attribute with a dialect's prefix is not the call's own, and may stand on any operation.
-    kept = tuple(entry for entry in dictionaries if re.match(r'"?\w+\.', entry) and not find_attribute(entry, _KEY))
     span = op.start + len(op.results), start + len(text)
-    return Annotation(
-        span, found.line, found.written, found.rank, found.tiling, open_dims, Constraint(operands[0], type_, kept)
-    )
+    after = f" {{{', '.join(kept)}}} : {type_}" if kept else f" : {type_}"
+    return found._replace(span=span, open_dims=open_dims, before=f"sdy.sharding_constraint {operands[0]} ", after=after)

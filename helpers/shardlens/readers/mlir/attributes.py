@@ -1,13 +1,14 @@
-"""The pieces of one operation's text: lists, attributes, strings, dense integers and types."""
+"""The pieces of one operation's text: lists, attributes, strings, dense integers, types and signatures."""
 
 import re
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
-from shardlens.model.dtypes import array_bytes, jax_type
+from shardlens.model.dtypes import hlo_name_of
 from shardlens.model.errors import ShardlensError
+from shardlens.model.hlo.shapes import Array
 from shardlens.model.limits import MAX_NESTING
 from shardlens.model.mesh import Groups
 from shardlens.model.units import plural
@@ -22,7 +23,6 @@ _ALIAS = re.compile(rf"{STRING}|[#!][\w$.\-]++")
 _TENSOR = re.compile(rf"tensor<\s*+((?:(?:{NUMBER}|\?)\s*+x\s*+){{0,64}}+)(\*x)?(complex<\w++>|[\w!.]++)(?=\s*+[,<>])")
 _BOUNDS = re.compile(r"\s*,\s*#\w+\.(?:bounds<|type_extensions<bounds\s*=\s*\[)([^>\]]*)")
 _DENSE = re.compile(rf"dense<([^>]*+)>\s*+:\s*+tensor<({NUMBER})(?:x({NUMBER}))?xi64>")
-_ELEMENTS = {"i1": "pred", "complex<f32>": "c64", "complex<f64>": "c128", "tf32": "f32"}
 _MOST_EXPANDED = 1 << 24
 
 
@@ -40,12 +40,16 @@ def marks(text: str, start: int = 0) -> Iterator[tuple[int, str]]:
         depth += mark in "([{<"
 
 
+def next_mark(text: str, wanted: str, start: int = 0) -> int:
+    """The offset of the first of `marks` that is in `wanted`, or else the end of the text."""
+    return next((offset for offset, mark in marks(text, start) if mark in wanted), len(text))
+
+
 def closing(text: str, opening: int) -> int:
     """The offset of the bracket that closes the one at `opening`."""
-    for offset, mark in marks(text, opening):
-        if mark in ")]}>":
-            return offset
-    raise ShardlensError(f"{text[opening : opening + 20]!r} is not closed")
+    if (offset := next_mark(text, ")]}>", opening)) == len(text):
+        raise ShardlensError(f"{text[opening : opening + 20]!r} is not closed")
+    return offset
 
 
 def item_spans(text: str, opening: int) -> list[Span]:
@@ -59,15 +63,18 @@ def items(text: str, opening: int = 0) -> list[str]:
     return [text[start:stop].strip() for start, stop in item_spans(text, opening)]
 
 
+def entries(text: str) -> list[str]:
+    """Each `name = value` in an operation's dictionaries of attributes."""
+    return [entry for offset, mark in marks(text) if mark == "{" for entry in items(text, offset)]
+
+
 def find_attribute(text: str, name: str) -> Span | None:
     """Where `name =` stands, outside any string."""
     if name not in text:
         return None
     escaped = re.escape(name)
-    for match in re.finditer(rf'((?:(?<![\w.]){escaped}|"{escaped}")\s*+=\s*+)|{STRING}', text):
-        if match[1]:
-            return match.span()
-    return None
+    found = re.finditer(rf'((?:(?<![\w.]){escaped}|"{escaped}")\s*+=\s*+)|{STRING}', text)
+    return next((match.span() for match in found if match[1]), None)
 
 
 def attribute(text: str, name: str) -> str | None:
@@ -160,21 +167,7 @@ def dense_rows(value: str) -> Groups:
     return tuple(tuple(i for i in ids[start : start + width] if i != -1) for start in range(0, len(ids), width))
 
 
-@dataclass(frozen=True)
-class TensorType:
-    element: str
-    """As HLO spells it."""
-    dims: tuple[int | None, ...]
-
-    @property
-    def bytes(self) -> int | None:
-        return array_bytes(self.element, self.dims)
-
-    def __str__(self) -> str:
-        return jax_type(self.element, self.dims)
-
-
-def tensors(text: str) -> list[TensorType]:
+def tensors(text: str) -> list[Array]:
     """Every tensor type in `text`. A bounded dimension counts as its bound."""
     found = []
     for match in _TENSOR.finditer(text):
@@ -183,30 +176,69 @@ def tensors(text: str) -> list[TensorType]:
         limits = re.findall(rf"-?{NUMBER}|\?", bounds[1]) if bounds else []
         if len(limits) == len(sizes):
             sizes = [limit if size == "?" else size for size, limit in zip(sizes, limits, strict=True)]
-        element = _ELEMENTS.get(match[3]) or re.sub(r"^(u|s?)i(?=\d)", lambda m: m[1] or "s", match[3]).lower()
-        found.append(TensorType(element, tuple(int(size) if size.isdecimal() else None for size in sizes)))
+        found.append(Array.of(hlo_name_of(match[3]), tuple(int(size) if size.isdecimal() else None for size in sizes)))
     if len(found) != text.count("tensor<"):
         raise ShardlensError(f"the type {text.strip()[:60]!r} cannot be read")
     return found
 
 
-def location(text: str) -> Span | None:
-    """Where the `loc(...)` at the end of an operation stands."""
-    if "loc(" not in text:
-        return None
-    for offset, mark in marks(text):
+def split_location(text: str) -> tuple[str, str]:
+    """An operation's text up to the `loc(...)` at its end, and that location."""
+    for offset, mark in marks(text) if "loc(" in text else ():
         if mark == "(" and text.endswith("loc", 0, offset):
-            return offset - 3, closing(text, offset) + 1
-    return None
+            return text[: offset - 3], text[offset - 3 : closing(text, offset) + 1]
+    return text, ""
 
 
-def signature(text: str) -> tuple[list[TensorType], list[TensorType]]:
+def signature(text: str) -> tuple[list[Array], list[Array]]:
     """The operand and result types after an operation's last colon. One type alone is the result's."""
-    where = location(text)
-    text = text[: where[0]] if where else text
+    text, _ = split_location(text)
     found = {mark: offset for offset, mark in marks(text)}
     if ":" not in found:
         raise ShardlensError("it has no type")
     if found.get("->", 0) < found[":"]:
         return [], tensors(text[found[":"] :])
     return tensors(text[found[":"] : found["->"]]), tensors(text[found["->"] :])
+
+
+class Port(NamedTuple):
+    """An argument or a result of a function."""
+
+    type: str
+    attributes: str
+    """Text that holds its attributes, if it has any."""
+    offset: int
+    """Of `attributes`, in the function's text."""
+
+
+def ports(text: str) -> tuple[list[Port], list[Port]]:
+    """The arguments and the results of a function, in the pretty or the generic form."""
+    generic = re.match(r"\s*\(\s*\)", text)
+    if generic:
+        found = find_attribute(text, "function_type") or find_attribute(text, "type")
+        opening = found[1] if found else len(text)
+    else:
+        opening = next_mark(text, "(")
+    if not text.startswith("(", opening):
+        raise ShardlensError("the function has no list of arguments")
+    arguments, results = item_spans(text, opening), []
+    if arrow := re.compile(r"\s*->\s*").match(text, closing(text, opening) + 1):
+        start = arrow.end()
+        results = item_spans(text, start) if text.startswith("(", start) else [(start, next_mark(text, ",{}", start))]
+    if generic:
+        return _generic_ports(text, arguments, "arg_attrs"), _generic_ports(text, results, "res_attrs")
+    return _pretty_ports(text, arguments), _pretty_ports(text, results)
+
+
+def _pretty_ports(text: str, spans: list[Span]) -> list[Port]:
+    written = ((text[start:stop], start) for start, stop in spans)
+    return [Port(port[: next_mark(port, "{(")], port, start) for port, start in written]
+
+
+def _generic_ports(text: str, types: list[Span], key: str) -> list[Port]:
+    found = find_attribute(text, key)
+    dictionaries = item_spans(text, found[1]) if found else [(0, 0)] * len(types)
+    if len(dictionaries) != len(types):
+        raise ShardlensError(f"{key} has {plural(len(dictionaries), 'entry')} for {plural(len(types), 'type')}")
+    pairs = zip(types, dictionaries, strict=True)
+    return [Port(text[slice(*type_)], text[start:stop], start) for type_, (start, stop) in pairs]

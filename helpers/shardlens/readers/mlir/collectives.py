@@ -1,19 +1,21 @@
 """One collective operation, of StableHLO, MHLO or Shardy, to its groups and its types on one device."""
 
 import json
-import math
 import operator
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 from shardlens.model.errors import ShardlensError
 from shardlens.model.hlo.operations import COLLECTIVES, PAIRWISE
+from shardlens.model.hlo.shapes import Array
 from shardlens.model.mesh import Groups, Mesh
 from shardlens.model.units import plural
-from shardlens.readers.groups import AxisRef, resolve_groups
+from shardlens.readers.groups import AxisRef, groups_over, resolve_groups
 from shardlens.readers.mlir.attributes import (
     NUMBER,
-    TensorType,
     attribute,
     call_target,
     closing,
@@ -25,7 +27,7 @@ from shardlens.readers.mlir.attributes import (
 )
 from shardlens.readers.mlir.known_values import Scope, result_sharding
 from shardlens.readers.mlir.module import MlirModule
-from shardlens.readers.mlir.shardy import ShardySharding, axis_name, axis_refs, groups_over, local, named_mesh
+from shardlens.readers.mlir.shardy import ShardySharding, axis_name, axis_refs, local, named_mesh
 from shardlens.readers.mlir.syntax import STRING, Op
 
 _KINDS = {kind.replace("-", "_"): kind for kind in COLLECTIVES} | {"cross_replica_sum": "all-reduce"}
@@ -38,14 +40,14 @@ _AXIS_REF = re.compile(
 )
 _MESH_AXIS = re.compile(rf"name\s*=\s*({STRING})\s*,\s*size\s*=\s*({NUMBER})")
 _MOVE = re.compile(rf"(\{{.*\}})\s*:?\s*({NUMBER})\s*->\s*({NUMBER})", re.DOTALL)
+_GLOBAL_IDS = re.compile(r"\buse_global_device_ids\b(?!\s*=\s*false)")
 _PAIRS = "_xla_send_recv_source_target_pairs"
 
 
-@dataclass(frozen=True)
-class Exchange:
+class Exchange(NamedTuple):
     groups: Groups | None
-    operands: list[TensorType | None]
-    results: list[TensorType | None]
+    operands: Sequence[Array | None]
+    results: Sequence[Array | None]
     mesh: Mesh | None = None
     axes: tuple[str, ...] | None = None
     """Where the operation names them."""
@@ -53,17 +55,6 @@ class Exchange:
     """Why something about it is unknown."""
     contradiction: str = ""
     """What does not fit its groups."""
-
-
-@dataclass(frozen=True)
-class _Written:
-    """The groups or pairs as the text has them."""
-
-    ids: Groups | None
-    has_channel: bool
-    global_ids: bool
-    mesh: Mesh | None = None
-    axes: tuple[str, ...] | None = None
 
 
 def kind_of(op: Op) -> str | None:
@@ -82,10 +73,7 @@ def channel(text: str) -> int | None:
 
 
 def read_exchange(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> Exchange:
-    """Read one collective's groups and types.
-
-    `manual` are the axes along which the types around `op` are local already.
-    """
+    """Read one collective's groups and types. Along the axes `manual`, the types around `op` are local already."""
     if op.name.startswith("sdy."):
         return _shardy(op, kind, scope, manual)
     module = scope.module
@@ -101,38 +89,41 @@ def read_exchange(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> E
         operands = operands[: len(results)]  # One more names the root.
     if not (operands and results):
         raise ShardlensError("its type does not name both its operands and its results")
-    written = _from_json(kind, text) if _ASYNC_CONFIG in text else _from_attributes(module, kind, text)
-    groups = None if written.ids is None else _resolved(module, kind, written.ids, written)
+    mesh, axes = None, None
+    if _ASYNC_CONFIG in text:
+        ids, has_channel, global_ids = _from_json(kind, text)
+    else:
+        ids, mesh, axes = _written_groups(module, kind, text)
+        has_channel, global_ids = bool(channel(text)), bool(_GLOBAL_IDS.search(re.sub(STRING, "", text)))
+    groups = None if ids is None else _resolved(module, kind, ids, has_channel, global_ids)
     contradiction = _contradiction(module, kind, groups, operands, results, text) if groups else ""
     if len(operands) == len(results) == 1 and (after := result_sharding(module, op, 0)) and any(after.dims):
         pieces = after.without(manual).pieces()
         operands, results = [local(operands[0], pieces)], [local(results[0], pieces)]
-    if written.ids is None:
+    if ids is None:
         doubt = "its mesh or its pairs are not in the text"
     else:
         doubt = "the text does not say how many devices there are, so give a mesh" if groups is None else ""
-    return Exchange(groups, [*operands], [*results], written.mesh, written.axes, doubt, contradiction)
+    return Exchange(groups, operands, results, mesh, axes, doubt, contradiction)
 
 
-def _resolved(module: MlirModule, kind: str, ids: Groups, written: _Written) -> Groups | None:
+def _resolved(module: MlirModule, kind: str, ids: Groups, has_channel: bool, global_ids: bool) -> Groups | None:
     # Where only the shardings count the devices, there are no replicas for ids above 0 to name.
-    only_devices = module.partitions and not module.states_counts and any(map(any, ids))
-    global_ids = bool(written.global_ids or only_devices)
-    replicas = module.replicas or (1 if module.header and module.partitions else None)
-    partitions = module.partitions or (1 if module.header and module.replicas else None)
-    modes = {"has_channel": written.has_channel, "global_ids": global_ids}
-    groups = resolve_groups(kind, ids, **modes, replicas=replicas, partitions=partitions)
+    if module.partitions and not module.states_counts and any(map(any, ids)):
+        global_ids = True
+    replicas = module.replicas or (1 if module.headers and module.partitions else None)
+    partitions = module.partitions or (1 if module.headers and module.replicas else None)
+    resolve = partial(resolve_groups, kind, ids, has_channel=has_channel, global_ids=global_ids)
+    groups = resolve(replicas=replicas, partitions=partitions)
     if groups is not None or not (given := module.given_devices):
         return groups
-    if partitions is None and not written.has_channel and not global_ids:
-        partitions = 1
-    elif partitions is None:
-        partitions = given // (replicas or sum(map(len, ids)) or 1) or 1
-    return resolve_groups(kind, ids, **modes, replicas=replicas or given // partitions or 1, partitions=partitions)
+    if has_channel or global_ids:
+        partitions = partitions or given // (replicas or sum(map(len, ids)) or 1)
+    return resolve(replicas=replicas or given // (partitions or 1) or 1, partitions=partitions or 1)
 
 
 def _contradiction(
-    module: MlirModule, kind: str, groups: Groups, operands: list[TensorType], results: list[TensorType], text: str
+    module: MlirModule, kind: str, groups: Groups, operands: list[Array], results: list[Array], text: str
 ) -> str:
     sizes = {1} if kind in PAIRWISE else set(map(len, groups))
     covered = sum(map(len, groups))
@@ -145,32 +136,24 @@ def _contradiction(
     if kind == "all-to-all" and (pieces := integer(text, "split_count")) and sizes != {pieces}:
         return f"it splits its operand into {plural(pieces, 'piece')} for groups of {max(sizes):,}"
     for operand, result in zip(operands, results, strict=True):
-        if None in operand.dims or None in result.dims:
+        if operand.size is None or result.size is None:
             continue
-        before, after = (math.prod(dim or 0 for dim in tensor.dims) for tensor in (operand, result))
         for n in sizes:
-            if not {"all-gather": after == before * n, "reduce-scatter": before == after * n}.get(
-                kind, before == after
-            ):
-                among = "" if kind in PAIRWISE else f" in a group of {n:,}"
-                return f"{operand} cannot become {result}{among}"
+            gathered, scattered = (n if kind == "all-gather" else 1), (n if kind == "reduce-scatter" else 1)
+            if operand.size * gathered != result.size * scattered:
+                return f"{operand} cannot become {result}" + ("" if kind in PAIRWISE else f" in a group of {n:,}")
     return ""
 
 
-def _from_json(kind: str, text: str) -> _Written:
+def _from_json(kind: str, text: str) -> tuple[Groups | None, bool, bool]:
+    """The groups or pairs as written, whether there is a channel, and whether the ids are global."""
     try:
         config = json.loads(unquote(attribute(text, _ASYNC_CONFIG) or ""))
         rows = config["permutation" if kind == "collective-permute" else "replica_groups"]
         ids = tuple(tuple(map(operator.index, row)) for row in rows)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ShardlensError(f"its {_ASYNC_CONFIG} lists no groups") from None
-    return _Written(ids, bool(config.get("channel_id")), bool(config.get("use_global_device_ids")))
-
-
-def _from_attributes(module: MlirModule, kind: str, text: str) -> _Written:
-    ids, mesh, axes = _written_groups(module, kind, text)
-    global_ids = re.search(r"\buse_global_device_ids\b(?!\s*=\s*false)", re.sub(STRING, "", text))
-    return _Written(ids, bool(channel(text)), bool(global_ids), mesh, axes)
+    return ids, bool(config.get("channel_id")), bool(config.get("use_global_device_ids"))
 
 
 def _written_groups(
@@ -187,10 +170,9 @@ def _written_groups(
     if "replica_group_mesh_axes" not in value:
         return dense_rows(value), None, None
     reference = attribute(value, "mesh") or ""
-    inline = _MESH_AXIS.findall(reference)
-    if inline:
+    if inline := _MESH_AXIS.findall(reference):
         listed = attribute(reference, "device_ids")
-        ids = tuple(i for row in dense_rows(listed) for i in row) if listed else None
+        ids = tuple(chain(*dense_rows(listed))) if listed else None
         mesh: Mesh | None = Mesh(tuple(unquote(n) for n, _ in inline), tuple(int(k) for _, k in inline), ids)
     else:
         mesh = named_mesh(reference, module.meshes)
@@ -230,18 +212,17 @@ def _shardy(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> Exchang
     if after is None:
         return Exchange(None, [None], [None], None, _names(None, axes) or None, "its mesh is not in the text")
     after = after.without(manual)
-    result = local(types[0], after.pieces())
+    result, before = local(types[0], after.pieces()), scope.sharding(op.uses[0])
+    before = before and before.without(manual)
     if kind == "collective-permute":
-        pairs = _permutation(scope.sharding(op.uses[0]), after, manual)
+        pairs = _permutation(before, after, manual) if before else None
         return Exchange(pairs, [result], [result], after.mesh, None, "" if pairs else "its operand has no sharding")
     operand = local(types[0], _pieces_before(kind, parts, after))
-    before = scope.sharding(op.uses[0])
-    held = local(types[0], before.without(manual).pieces()) if before else operand
-    contradiction = (
-        "" if held == operand else f"it takes {operand} on a device, and its operand's sharding gives {held}"
+    held = local(types[0], before.pieces()) if before else operand
+    conflict = "" if held == operand else f"it takes {operand} on a device, and its operand's sharding gives {held}"
+    return Exchange(
+        groups_over(after.mesh, axes), [operand], [result], after.mesh, _names(after.mesh, axes), "", conflict
     )
-    groups, names = groups_over(after.mesh, axes), _names(after.mesh, axes)
-    return Exchange(groups, [operand], [result], after.mesh, names, contradiction=contradiction)
 
 
 def _pieces_before(kind: str, parts: list[str], after: ShardySharding) -> list[int]:
@@ -267,12 +248,9 @@ def _pieces_before(kind: str, parts: list[str], after: ShardySharding) -> list[i
     return pieces
 
 
-def _permutation(before: ShardySharding | None, after: ShardySharding, manual: tuple[str, ...]) -> Groups | None:
+def _permutation(before: ShardySharding, after: ShardySharding, manual: tuple[str, ...]) -> Groups:
     """Each copy of a tile goes to the device that holds the same copy of that tile afterwards."""
-    if before is None:
-        return None
-    before = before.without(manual)
     if before.pieces() != after.pieces() or before.mesh.size != after.mesh.size:
         raise ShardlensError("its operand and its result are not cut into the same pieces")
-    sources, targets = ([i for copy in groups_over(s.mesh, [*manual, *s.axes]) for i in copy] for s in (before, after))
+    sources, targets = (chain(*groups_over(side.mesh, [*chain(manual, *side.dims)])) for side in (before, after))
     return tuple(sorted(zip(sources, targets, strict=True)))

@@ -1,32 +1,34 @@
 """Make a module ready for XLA, and refuse by line what would end the whole process or silently drop a sharding."""
 
+import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from shardlens.model.errors import ShardlensError
-from shardlens.model.units import first_few, plural
-from shardlens.readers.mlir.attributes import attribute, items, marks, signature, tensors, unquote
+from shardlens.model.units import first_few
+from shardlens.readers.mlir.attributes import attribute, call_target, entries, ports, signature, tensors, unquote
 from shardlens.readers.mlir.collectives import kind_of
-from shardlens.readers.mlir.functions import ports
-from shardlens.readers.mlir.gspmd import check_sharding, tiled_rank
+from shardlens.readers.mlir.gspmd import check_sharding
 from shardlens.readers.mlir.module import MlirModule, modules_in
-from shardlens.readers.mlir.spelling import check_spelling
-from shardlens.readers.mlir.syntax import STRING, Op, descend
+from shardlens.readers.mlir.syntax import STRING, descend
 
 _SHARDING = re.compile(rf'(?<![\w.])"?mhlo\.(?:sharding|spmd_output_sharding)"?\s*=\s*({STRING}|#[\w$.\-]++)|{STRING}')
+_KEY = re.compile(rf'[{{,]\s*+"?([A-Za-z_][\w$.\-]{{5,30}}+)"?\s*+=\s*+(?=(.?.?))|{STRING}')
+_KEYS = ("mhlo.sharding", "sdy.sharding")
+_OTHER_KEYS = ("xla.sdy.sharding", "sdy.sharding_rule")
+_TARGETS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape")
 
 
 def compilable(text: str) -> str:
     """The module to compile, taken out of any that wrap it. Every line keeps its number."""
     module = _program(modules_in(text))
-    check_spelling(module)
-    if "sharding" in text:
-        check_shardings(module)
+    check_shardings(module)
     if contradiction := module.contradiction:
         raise ShardlensError(f"{contradiction} Make them agree.")
     if main := module.functions.get("main"):
         with module.reading(main):
-            unsized = [t for type_, _ in module.arguments(main) for t in tensors(type_) if None in t.dims]
+            unsized = [t for port in module.arguments(main) for t in tensors(port.type) if None in t.dims]
         if unsized:
             raise ShardlensError(
                 f"@main on line {module.line(main)} takes {unsized[0]}, and XLA compiles only for known sizes. "
@@ -55,17 +57,13 @@ def _unwrapped(module: MlirModule, text: str) -> str:
     settings = {
         entry.partition("=")[0].strip('" '): " ".join(entry.split())
         for header in module.headers
-        for offset, mark in marks(header.text)
-        if mark == "{"
-        for entry in items(header.text, offset)
+        for entry in entries(header.text)
         if entry.lstrip('"').startswith(("mhlo.", "jax."))
     }
     name = re.sub(r"\W", "_", module.name, flags=re.ASCII)
     first, last = module.tree.ops[0], module.tree.ops[-1]
-    parts, done = (
-        [text[: first.start], f'module @"{name}" attributes {{{", ".join(settings.values())}}} {{'],
-        first.start,
-    )
+    parts = [text[: first.start], f'module @"{name}" attributes {{{", ".join(settings.values())}}} {{']
+    done = first.start
     for op in sorted([*module.mesh_ops.values(), *module.functions.values()], key=lambda op: op.start):
         parts += [_breaks(text[done : op.start]), text[op.start : op.stop]]
         done = op.stop
@@ -78,43 +76,63 @@ def _breaks(text: str) -> str:
 
 
 def check_shardings(module: MlirModule) -> None:
-    """Raise for a GSPMD sharding that XLA could not use, with its line and what is wrong with it."""
-    seen = {""}
-    for match in module.search(_SHARDING):
-        written = unquote(module.tree.aliases.get(match[1], match[1])) if match[1] else ""
-        if written not in seen and not _is_binary(written):
-            seen.add(written)
+    """Raise for a misspelt annotation, or a GSPMD sharding that XLA could not use, with its line and the fault."""
+    for written, meant, offset in _misspellings(module):
+        raise ShardlensError(
+            f"{written} on line {module.tree.line(offset)} means nothing to the compiler, so that sharding would be "
+            f"lost. Did you mean {meant}?"
+        )
+    seen = set()
+    for written, rank, offset in _shardings(module) if "sharding" in module.tree.text else ():
+        is_binary = not written.lstrip().startswith("{") and not written.isprintable()  # XLA takes a protocol buffer.
+        if written and not is_binary and (written, rank) not in seen:
+            seen.add((written, rank))
             try:
-                check_sharding(written, module.partitions or 1)
+                check_sharding(written, module.partitions or 1, rank)
             except ShardlensError as error:
-                raise _wrong(written, module.tree.line(match.start()), str(error)) from None
+                line = module.tree.line(offset)
+                raise ShardlensError(
+                    f"The sharding {written[:80]!r} on line {line} is wrong: {error}. Fix it."
+                ) from None
+
+
+def _shardings(module: MlirModule) -> Iterator[tuple[str, int | None, int]]:
+    """Every GSPMD sharding with its offset. Then, with the array's rank, those that tile an argument or a result."""
+    for match in module.search(_SHARDING):
+        if match[1]:
+            yield unquote(module.tree.aliases.get(match[1], match[1])), None, match.start()
     for op in descend(module.ops):
-        if "mhlo.sharding" in module.text(op) and not module.is_cut(op):
-            with module.reading(op):
-                annotated = list(_annotated_types(module, op))
-            for written, type_rank in annotated:
-                if (rank := tiled_rank(written)) not in (None, type_rank):
-                    offset = module.tree.text.find(written, op.start, op.stop)
-                    cause = f"it tiles {plural(rank, 'dimension')}, and its array has {type_rank}"
-                    raise _wrong(written, module.tree.line(max(offset, op.start)), cause)
+        if "mhlo.sharding" not in (text := module.text(op)) or module.is_cut(op):
+            continue
+        with module.reading(op):
+            if op.kind == "func":
+                typed = [(port.attributes, tensors(port.type)) for side in ports(text) for port in side]
+            else:
+                typed = [(text, signature(text)[1])] if op.results else []
+        ranked = (
+            (attribute(where, "mhlo.sharding"), len(arrays[0].dims)) for where, arrays in typed if len(arrays) == 1
+        )
+        for value, rank in dict.fromkeys(ranked):
+            if re.match(r"\s*\{\s*devices", written := unquote(value or "")):
+                yield written, rank, max(module.tree.text.find(written, op.start, op.stop), op.start)
 
 
-def _is_binary(written: str) -> bool:
-    """XLA also takes a sharding as a serialized protocol buffer."""
-    return not written.lstrip().startswith("{") and not written.isprintable()
+def _misspellings(module: MlirModule) -> Iterator[tuple[str, str, int]]:
+    """What is written, what is meant, and where. MLIR takes any name, and the compiler would drop it in silence."""
+    for match in module.search(_KEY):
+        key, value_start = match.groups()
+        if key == "stablehlo.sharding" or (key == "sharding" and value_start == '"{'):
+            yield key, "mhlo.sharding", match.start(1)
+        elif key and key not in _OTHER_KEYS and (meant := _nearest(key, _KEYS, cutoff=0.85)):
+            yield key, meant, match.start(1)
+    for op in descend(module.ops):
+        if (target := call_target(op)) and (meant := _nearest(target, _TARGETS, cutoff=0.8)):
+            yield f"@{target}", f"@{meant}", op.start
 
 
-def _annotated_types(module: MlirModule, op: Op) -> Iterator[tuple[str, int]]:
-    """The shardings of a function's arguments and results, or of an operation's one result, each with its rank."""
-    text = module.text(op)
-    if op.kind == "func":
-        pairs = [(text[slice(*p.attributes)], tensors(text[slice(*p.type)])) for side in ports(text) for p in side]
-    else:
-        pairs = [(text, signature(text)[1])] if op.results else []
-    for attributes, arrays in pairs:
-        if len(arrays) == 1 and (written := attribute(attributes, "mhlo.sharding")):
-            yield unquote(written), len(arrays[0].dims)
-
-
-def _wrong(written: str, line: int, cause: str) -> ShardlensError:
-    return ShardlensError(f"The sharding {written[:80]!r} on line {line} is wrong: {cause}. Fix it.")
+@lru_cache(maxsize=1024)
+def _nearest(name: str, known: Sequence[str], cutoff: float) -> str | None:
+    """The one of `known` that `name` nearly is, but not quite."""
+    by_lower = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[close[0]] if close and name not in known else None

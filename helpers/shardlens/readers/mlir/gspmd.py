@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from shardlens.model.errors import ShardlensError
+from shardlens.model.hlo.graph import integers
 from shardlens.model.units import plural
 from shardlens.readers.groups import device_count, iota
 from shardlens.readers.mlir.syntax import STRING
@@ -37,9 +38,9 @@ class Tiling:
     tiles: tuple[int, ...]
     devices: tuple[int, ...]
 
-
-def _numbers(text: str) -> list[int]:
-    return [int(number) for number in text.split(",")]
+    def check_rank(self, rank: int | None) -> None:
+        if rank not in (None, len(self.tiles)):
+            raise ShardlensError(f"it tiles {plural(len(self.tiles), 'dimension')}, and its array has {rank}")
 
 
 def _body(text: str) -> str:
@@ -79,17 +80,15 @@ def _tiling(body: str) -> Tiling:
     match = _TILED.fullmatch(body)
     if not match:
         raise ShardlensError(_typo(body))
-    subgroups = match["many"].split(",") if match["many"] else []
-    if match["one"]:
-        subgroups = ["replicated"]
+    subgroups = (match["many"] or "replicated").split(",") if match["many"] or match["one"] else []
     if not _SUBGROUPS.issuperset(subgroups):
         raise ShardlensError(_typo(body))
-    grid = _numbers(match["tiles"])
+    grid = integers(match["tiles"])
     count = device_count(grid)
     if match["ids"]:
-        devices = _numbers(match["ids"])
+        devices = integers(match["ids"])
     else:
-        devices = iota(_numbers(match["shape"]), _numbers(match["order"]) if match["order"] else None)
+        devices = iota(integers(match["shape"]), integers(match["order"]) if match["order"] else None)
     if len(devices) != count:
         raise ShardlensError(
             f"its grid makes {plural(count, 'tile')}, but its order lists {plural(len(devices), 'device')}, "
@@ -102,30 +101,17 @@ def _tiling(body: str) -> Tiling:
     return Tiling(tuple(grid[: len(grid) - len(subgroups)]), tuple(devices))
 
 
-def _elements(text: str) -> list[str]:
-    """The body of a sharding, or of each in a tuple. Those that name a mesh are left to XLA."""
-    body = _GROUP.sub("", _body(text))
-    if "mesh[" in body:
-        return []
-    return body[1:-1].split("},{") if body.startswith("{") and body.endswith("}") else [body]
-
-
-def check_sharding(text: str, devices: int) -> None:
-    """Raises unless it is a sharding of any kind that XLA knows, for that many devices."""
-    for body in _elements(text):
+def check_sharding(text: str, devices: int, rank: int | None) -> None:
+    """Raises unless it is a sharding of any kind that XLA knows, for that many devices and an array of that rank."""
+    whole, partitions = _GROUP.sub("", _body(text)), f"the module has {plural(devices, 'partition')}"
+    if "mesh[" in whole:  # Those that name a mesh are left to XLA.
+        return
+    for body in whole[1:-1].split("},{") if whole.startswith("{") and whole.endswith("}") else [whole]:
         if untiled := _UNTILED.fullmatch(body):
             if int(untiled["device"] or 0) >= devices:
-                raise ShardlensError(
-                    f"it names device {untiled['device']}, and the module has {plural(devices, 'partition')}"
-                )
-        elif (named := len(_tiling(body).devices)) != devices:
-            raise ShardlensError(
-                f"it names {plural(named, 'device')}, and the module has {plural(devices, 'partition')}"
-            )
-
-
-def tiled_rank(text: str) -> int | None:
-    """How many of its array's dimensions a tile assignment stands for; None for any other sharding."""
-    if not re.match(r"\s*\{\s*devices", text):
-        return None
-    return next((len(_tiling(body).tiles) for body in _elements(text)), None)
+                raise ShardlensError(f"it names device {untiled['device']}, and {partitions}")
+            continue
+        tiling = _tiling(body)
+        if len(tiling.devices) != devices:
+            raise ShardlensError(f"it names {plural(len(tiling.devices), 'device')}, and {partitions}")
+        tiling.check_rank(rank)

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from shardlens.model.limits import MAX_NESTING
 from shardlens.readers.mlir.attributes import attribute, closing, find_attribute
 from shardlens.readers.mlir.module import MlirModule
-from shardlens.readers.mlir.shardy import ShardySharding, axis_name, axis_refs, shardings
+from shardlens.readers.mlir.shardy import ShardySharding, shardings
 from shardlens.readers.mlir.syntax import Op, Region, Use
 
 _CONSTANT = re.compile(r"dense<\[*(-?\d{1,19})\]*>\s*:\s*tensor<(?:1x)*[su]?i\d\d?>")
@@ -82,7 +82,8 @@ class Scope:
         if op.kind in ("add", "subtract", "multiply"):
             return _combine(op.kind, operand(0, depth), operand(1, depth))
         callee = self.module.functions.get("".join(self.module.callees(op))) if op.kind == "call" else None
-        if callee and callee.regions and self.module.may_follow_call():
+        if callee and callee.regions and self.module.calls_left:
+            self.module.calls_left -= 1
             inner = Scope(self.module, callee.regions[0], None, operand)
             return inner.term(inner.returned(index), depth)
         return None
@@ -127,36 +128,25 @@ def result_sharding(module: MlirModule, op: Op, index: int) -> ShardySharding | 
     return listed_sharding(module, written, index)
 
 
-def function_shardings(module: MlirModule, function: Op) -> Callable[[int], ShardySharding | None]:
-    def sharding(index: int) -> ShardySharding | None:
-        written = "".join(attributes for _, attributes in module.arguments(function)[index : index + 1])
-        return listed_sharding(module, attribute(written, "sdy.sharding") or "", 0)
-
-    return sharding
+def argument_sharding(module: MlirModule, function: Op, index: int) -> ShardySharding | None:
+    written = "".join(port.attributes for port in module.arguments(function)[index : index + 1])
+    return listed_sharding(module, attribute(written, "sdy.sharding") or "", 0)
 
 
-def manual_axes(text: str) -> tuple[str, ...]:
-    return tuple(map(axis_name, axis_refs(bracketed(text, "manual_axes"))))
-
-
-def loop_scopes(op: Op, scope: Scope) -> tuple[Scope, Scope]:
+def enter_loop(op: Op, scope: Scope) -> tuple[Scope, Scope]:
     """The condition and the body of a `while`. An argument is known if no iteration changes it."""
-    start = scope.passed(op)
-    one_trip = Scope(scope.module, op.regions[1], scope, lambda index, depth: Term(0, index))
+    module, start = scope.module, scope.passed(op)
+    once = Scope(module, op.regions[1], scope, lambda index, depth: Term(0, index))
 
     def unchanged(index: int, depth: int) -> Term | None:
-        return start(index, depth) if one_trip.term(one_trip.returned(index), depth + 1) == Term(0, index) else None
+        return start(index, depth) if once.term(once.returned(index), depth + 1) == Term(0, index) else None
 
-    condition, body = (
-        Scope(scope.module, region, scope, unchanged, lambda index: result_sharding(scope.module, op, index))
-        for region in op.regions
-    )
+    condition, body = (Scope(module, r, scope, unchanged, partial(result_sharding, module, op)) for r in op.regions)
     return condition, body
 
 
-def trip_count(op: Op, scope: Scope) -> int | None:
-    """Of a `while` that compares a counter with a fixed bound, and adds a fixed step to it."""
-    _, body = loop_scopes(op, scope)
+def count_iterations(op: Op, scope: Scope, body: Scope) -> int | None:
+    """How often a `while` runs `body`, if it compares a counter with a fixed bound and adds a fixed step to it."""
 
     def counter_or_fixed(index: int, depth: int) -> Term:
         return body.argument_term(index, depth) or Term(0, index)
@@ -174,13 +164,13 @@ def trip_count(op: Op, scope: Scope) -> int | None:
     if counter is None or bound is None or bound.slot is not None:
         return None
     if counter.slot is None:
-        return _trips(relation, bound.offset - counter.offset, 0)
+        return _iterations(relation, bound.offset - counter.offset, 0)
     first, step = scope.passed(op)(counter.slot, 0), body_again.term(body_again.returned(counter.slot))
     if first is None or first.slot is not None or step is None or step.slot != counter.slot:
         return None
     start = first.offset + counter.offset
-    trips = _trips(relation, bound.offset - start, step.offset)
-    return trips if trips is not None and _holds(compare.text, start + trips * step.offset) else None
+    count = _iterations(relation, bound.offset - start, step.offset)
+    return count if count is not None and _holds(compare.text, start + count * step.offset) else None
 
 
 def _holds(type_: str, number: int) -> bool:
@@ -192,7 +182,7 @@ def _holds(type_: str, number: int) -> bool:
     return 0 <= number < size if match[1] else -size <= 2 * number < size
 
 
-def _trips(relation: str, distance: int, step: int) -> int | None:
+def _iterations(relation: str, distance: int, step: int) -> int | None:
     """How often `k * step` stands in `relation` to `distance`, from k = 0; None if for ever."""
     if relation in ("GT", "GE"):
         relation, distance, step = _MIRRORED[relation], -distance, -step

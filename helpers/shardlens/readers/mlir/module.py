@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from shardlens.model.errors import ShardlensError
@@ -11,16 +11,13 @@ from shardlens.model.limits import MAX_NESTING
 from shardlens.model.mesh import Mesh
 from shardlens.model.units import plural
 from shardlens.readers.groups import device_count
-from shardlens.readers.mlir.attributes import attribute, declared_name, expand, integer, symbols
-from shardlens.readers.mlir.functions import ports
-from shardlens.readers.mlir.locations import Locations
+from shardlens.readers.mlir.attributes import attribute, declared_name, expand, integer, ports, symbols
 from shardlens.readers.mlir.shardy import parse_mesh
 from shardlens.readers.mlir.syntax import Op, Tree
 
 _MODULES = ("module", "builtin.module")
 _FUNCTIONS = ("func", "func.func", "builtin.func")
 _CALLEE_KEYS = ("called_computations", "called_computation", "decomposition")
-_MOST_CALLS_FOLLOWED = 20_000
 _TILES = re.compile(r"devices\s*+=\s*+\[([\d,\s]++)\](?=\s*+(?:<=|\d))")
 _INLINE_MESH = re.compile(r"mesh<\s*+\[([^\[\]]++)\]")
 
@@ -34,14 +31,14 @@ class DeviceCount(NamedTuple):
 
     devices: int
     what: str
-    offset: int
+    line: int
 
 
 def modules_in(text: str) -> "list[MlirModule]":
     """Each module that holds code of its own, however deep others wrap it; or else the innermost one."""
     tree = Tree(text)
     bodies = list(_bodies(tree, tree.ops, (), ()))
-    with_code = [body for body in bodies if any(op.name != "sdy.mesh" and not _declares(op) for op in body[1])]
+    with_code = [body for body in bodies if not all(map(_declares, body[1]))]
     return [MlirModule(tree, *body, alone=len(with_code) <= 1) for body in with_code or bodies[-1:]]
 
 
@@ -56,7 +53,7 @@ def _bodies(
     yield headers, own, meshes
     meshes += tuple(op for op in own if op.name == "sdy.mesh")
     for op in inner:
-        yield from _bodies(tree, [child for region in op.regions for child in region.ops], (*headers, op), meshes)
+        yield from _bodies(tree, op.children, (*headers, op), meshes)
 
 
 def _is_module(op: Op) -> bool:
@@ -65,89 +62,79 @@ def _is_module(op: Op) -> bool:
         return True
     if not op.name or op.name in _FUNCTIONS:
         return False
-    return any(child.name in _FUNCTIONS or _is_module(child) for region in op.regions for child in region.ops)
+    return any(child.name in _FUNCTIONS or _is_module(child) for child in op.children)
 
 
 def _declares(op: Op) -> bool:
-    """Whether it only names something, as a global or a description of a device does."""
+    """Whether it only names something, as a mesh, a global or a description of a device does."""
+    if op.name == "sdy.mesh":
+        return True
     if op.results or op.regions or "." not in op.name or op.name in _FUNCTIONS or op.kind in ("call", "custom_call"):
         return False
     return bool(declared_name(op.text)) and not op.uses
 
 
 class MlirModule:
-    """`headers` are the modules around `ops`, outermost first. `alone` says that the text has no other code."""
+    """`headers` are the modules around `ops`, outermost first, and `meshes` what those declare.
 
-    def __init__(
-        self, tree: Tree, headers: Sequence[Op], ops: list[Op], outer_meshes: Sequence[Op], *, alone: bool
-    ) -> None:
-        self.tree = tree
-        self.headers = headers
-        self.header = headers[0] if headers else None
-        self.ops = ops
-        self.functions: dict[str, Op] = {}
-        self.mesh_ops = {declared_name(op.text) or "": op for op in outer_meshes}
-        self.meshes: dict[str, Mesh] = {}
-        self.declarations: set[Op] = set()
-        self.loose: list[Op] = []
-        """Operations outside any function, as in a fragment."""
-        self.partitions: int | None = None
-        self.replicas: int | None = None
-        self.given_devices: int | None = None
-        """The user's count, for what the text leaves open."""
+    `alone` says that the text has no other code.
+    """
+
+    def __init__(self, tree: Tree, headers: Sequence[Op], ops: list[Op], meshes: Sequence[Op], *, alone: bool) -> None:
+        self.tree, self.headers, self.ops = tree, headers, ops
         self._aliases = {name: value for name, value in tree.aliases.items() if not value.startswith("loc(")}
         self._spans = [(0, len(tree.text))]
         if not alone:
             self._spans = [span for op in headers for span in op.spans] + [(op.start, op.stop) for op in ops]
-        self._arguments: dict[Op, list[tuple[str, str]]] = {}
-        self._calls_left = _MOST_CALLS_FOLLOWED
-        self._declare()
-        stated = self._read_headers()
-        self.states_counts = (self.partitions, self.replicas) != (None, None)
-        meshes, tilings = self._mesh_counts(), self._inline_counts()
-        self._counts = stated[::-1] or sorted(meshes or tilings, reverse=True)[:1]
-        self.partitions = self._counts[0].devices if self._counts else None
-        self._counts += meshes + tilings
-
-    def _declare(self) -> None:
-        own_meshes: set[str] = set()
-        for op in self.ops:
-            if op.name in (*_FUNCTIONS, "sdy.mesh"):
-                with self.reading(op):
-                    name = declared_name(op.text) or ""
-                    if name in (own_meshes if op.name == "sdy.mesh" else self.functions):
-                        raise ShardlensError(f"@{name[:60]} is defined twice")
-                if op.name == "sdy.mesh":
-                    own_meshes.add(name)
-                    self.mesh_ops[name] = op
-                else:
-                    self.functions[name] = op
-            elif _declares(op):
-                self.declarations.add(op)
-            else:
-                self.loose.append(op)
+        self.functions = self._by_name(_FUNCTIONS)
+        self.mesh_ops = {declared_name(op.text) or "": op for op in meshes} | self._by_name(["sdy.mesh"])
+        self.declarations = set(filter(_declares, ops))
+        self.loose = [op for op in ops if op.name not in _FUNCTIONS and op not in self.declarations]
+        """Operations outside any function, as in a fragment."""
+        self.meshes: dict[str, Mesh] = {}
         for name, op in self.mesh_ops.items():
             if not self.is_cut(op):
                 with self.reading(op):
                     self.meshes[name] = parse_mesh(self.text(op))
+        self.arguments = cache(lambda function: ports(self.text(function))[0])
+        """A function's arguments."""
+        self.given_devices: int | None = None
+        """The user's count, for what the text leaves open."""
+        self.calls_left = 20_000
+        """Bounds the search for loop bounds, since calls that each call twice multiply."""
+        self.partitions: int | None = None
+        self.replicas: int | None = None
+        self._count_devices()
 
-    def _read_headers(self) -> list[DeviceCount]:
-        stated = []
+    def _by_name(self, kinds: Sequence[str]) -> dict[str, Op]:
+        found: dict[str, Op] = {}
+        for op in (op for op in self.ops if op.name in kinds):
+            with self.reading(op):
+                name = declared_name(op.text) or ""
+                if found.setdefault(name, op) is not op:
+                    raise ShardlensError(f"@{name[:60]} is defined twice")
+        return found
+
+    def _count_devices(self) -> None:
+        """The innermost header's count of partitions holds; without one, the largest mesh's, or else sharding's."""
+        stated: list[DeviceCount] = []
         for op in self.headers:
             with self.reading(op):
                 if partitions := integer(op.text, "mhlo.num_partitions"):
                     self.partitions = partitions
-                    stated.append(DeviceCount(partitions, "mhlo.num_partitions", op.start))
+                    stated.insert(0, DeviceCount(partitions, "mhlo.num_partitions", self.line(op)))
                 self.replicas = integer(op.text, "mhlo.num_replicas") or self.replicas
                 device_count((self.partitions or 1, self.replicas or 1))
-        return stated
-
-    def _mesh_counts(self) -> list[DeviceCount]:
-        return [
-            DeviceCount(mesh.size, f"the mesh @{name[:60]}", self.mesh_ops[name].start)
+        self.states_counts = bool(self.partitions or self.replicas)
+        meshes = [
+            DeviceCount(mesh.size, f"the mesh @{name[:60]}", self.line(self.mesh_ops[name]))
             for name, mesh in self.meshes.items()
             if mesh.axes
         ]
+        inline = self._inline_counts()
+        self._counts = (stated or sorted(meshes or inline)[-1:]) + meshes + inline
+        self.partitions = self._counts[0].devices if self._counts else None
+        self.devices = (self.partitions or 1) * (self.replicas or 1) if self.partitions or self.replicas else None
 
     def _inline_counts(self) -> list[DeviceCount]:
         """The first use of each tile assignment, and of each mesh that is written out in a sharding."""
@@ -155,12 +142,11 @@ class MlirModule:
         for pattern, size, what in ((_TILES, r"(\d+)", "the sharding"), (_INLINE_MESH, r"=\s*(\d+)", "the mesh")):
             for match in self.search(pattern):
                 if match[0] not in counts and (sizes := re.findall(size, match[1])):
+                    line = self.tree.line(match.start())
                     try:
-                        devices = device_count(int(digits[:18]) for digits in sizes)
+                        counts[match[0]] = DeviceCount(device_count(int(digits[:18]) for digits in sizes), what, line)
                     except ShardlensError as error:
-                        line = self.tree.line(match.start())
                         raise ShardlensError(f"{what.capitalize()} on line {line} is wrong: {error}. Fix it.") from None
-                    counts[match[0]] = DeviceCount(devices, what, match.start())
         return list(counts.values())
 
     @cached_property
@@ -171,14 +157,9 @@ class MlirModule:
             return None
         first = self._counts[0]
         return (
-            f"The module contradicts itself: {first.what} on line {self.tree.line(first.offset)} gives "
-            f"{plural(first.devices, 'device')}, and {other.what} on line {self.tree.line(other.offset)} gives "
-            f"{other.devices:,}."
+            f"The module contradicts itself: {first.what} on line {first.line} gives "
+            f"{plural(first.devices, 'device')}, and {other.what} on line {other.line} gives {other.devices:,}."
         )
-
-    @cached_property
-    def locations(self) -> Locations:
-        return Locations(self.tree.aliases)
 
     @property
     def is_wrapped(self) -> bool:
@@ -186,20 +167,13 @@ class MlirModule:
 
     @property
     def name(self) -> str:
-        if not self.headers:
-            return "fragment"
-        return next(filter(None, (declared_name(op.text) for op in self.headers)), "module").removeprefix("jit_")
+        names = (declared_name(op.text) for op in self.headers)
+        return next(filter(None, names), "module" if self.headers else "fragment").removeprefix("jit_")
 
     def search(self, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
         """The matches in this module's part of the text."""
         for span in self._spans:
             yield from pattern.finditer(self.tree.text, *span)
-
-    @property
-    def devices(self) -> int | None:
-        return (
-            None if self.partitions is None and self.replicas is None else (self.partitions or 1) * (self.replicas or 1)
-        )
 
     def text(self, op: Op) -> str:
         """The operation's own text, with type and attribute aliases written out."""
@@ -218,18 +192,6 @@ class MlirModule:
         if op.kind in ("custom_call", "composite", "async_start"):
             return [name for key in _CALLEE_KEYS for name in symbols(attribute(op.text, key) or "")]
         return []
-
-    def arguments(self, function: Op) -> list[tuple[str, str]]:
-        """The text of each argument's type and attributes."""
-        if function not in self._arguments:
-            text = self.text(function)
-            self._arguments[function] = [(text[slice(*p.type)], text[slice(*p.attributes)]) for p in ports(text)[0]]
-        return self._arguments[function]
-
-    def may_follow_call(self) -> bool:
-        """Bounds the search for loop bounds, since calls that each call twice multiply."""
-        self._calls_left -= 1
-        return self._calls_left > 0
 
     @contextlib.contextmanager
     def reading(self, op: Op) -> Iterator[None]:

@@ -1,15 +1,15 @@
 """Shardy's meshes and shardings."""
 
-import dataclasses
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from shardlens.model.errors import ShardlensError
-from shardlens.model.mesh import Groups, Mesh
+from shardlens.model.hlo.shapes import Array
+from shardlens.model.mesh import Mesh
 from shardlens.model.units import plural
-from shardlens.readers.groups import AxisRef, device_count, mesh_axes_groups
-from shardlens.readers.mlir.attributes import NUMBER, TensorType, attribute, items, unquote
+from shardlens.readers.groups import AxisRef, device_count
+from shardlens.readers.mlir.attributes import NUMBER, attribute, items, unquote
 from shardlens.readers.mlir.syntax import STRING
 
 _AXIS = re.compile(rf"({STRING})(?:\s*:\s*\(({NUMBER})\)\s*({NUMBER}))?")
@@ -49,10 +49,6 @@ def parse_mesh(text: str) -> Mesh:
     return Mesh(names, sizes, ids if names and ids and list(ids) != sorted(ids) else None)
 
 
-def groups_over(mesh: Mesh, axes: Sequence[AxisRef]) -> Groups:
-    return mesh_axes_groups(list(zip(mesh.axes, mesh.sizes, strict=True)), axes, mesh.device_ids)
-
-
 def named_mesh(reference: str, meshes: Mapping[str, Mesh]) -> Mesh | None:
     """The mesh `@name` or `mesh<[...]>`; None if the text does not declare it."""
     return meshes.get(unquote(reference)) if reference.startswith("@") else parse_mesh(reference)
@@ -64,10 +60,6 @@ class ShardySharding:
     dims: tuple[tuple[AxisRef, ...], ...]
     """The axes that split each dimension, major to minor."""
 
-    @property
-    def axes(self) -> tuple[AxisRef, ...]:
-        return tuple(axis for dim in self.dims for axis in dim)
-
     def size(self, axes: Iterable[AxisRef]) -> int:
         sizes = dict(zip(self.mesh.axes, self.mesh.sizes, strict=True))
         parts = [(axis_name(axis), sizes.get(axis, 0) if isinstance(axis, str) else axis[2]) for axis in axes]
@@ -76,21 +68,20 @@ class ShardySharding:
                 raise ShardlensError(f"the mesh has no axis {name!r}")
         return device_count(size for _, size in parts)
 
-    def without(self, names: Iterable[str]) -> "ShardySharding":
-        """As it looks where `names` are manual."""
-        manual = set(names)
-        return dataclasses.replace(self, dims=tuple(tuple(a for a in dim if a not in manual) for dim in self.dims))
+    def without(self, manual: Sequence[str]) -> "ShardySharding":
+        """As it looks where the axes `manual` are manual."""
+        return ShardySharding(self.mesh, tuple(tuple(axis for axis in dim if axis not in manual) for dim in self.dims))
 
     def pieces(self) -> list[int]:
         """Into how many pieces each dimension is cut."""
         return [self.size(dim) for dim in self.dims]
 
 
-def local(tensor: TensorType, pieces: Sequence[int]) -> TensorType:
+def local(tensor: Array, pieces: Sequence[int]) -> Array:
     """One device's part, padded as the compiler pads a dimension that does not divide."""
     if len(pieces) != len(tensor.dims):
         raise ShardlensError(f"a sharding of {plural(len(pieces), 'dimension')} does not fit {tensor}")
-    return TensorType(tensor.element, tuple(n and -(-n // k) for n, k in zip(tensor.dims, pieces, strict=True)))
+    return Array.of(tensor.element, tuple(n and -(-n // k) for n, k in zip(tensor.dims, pieces, strict=True)))
 
 
 def shardings(text: str, meshes: Mapping[str, Mesh]) -> list[ShardySharding | None]:

@@ -79,6 +79,10 @@ class Op:
         return self.name.rpartition(".")[2].replace("-", "_")
 
     @property
+    def children(self) -> list["Op"]:
+        return [child for region in self.regions for child in region.ops]
+
+    @property
     def uses(self) -> list[Use]:
         """The values that it names, in order."""
         found = [(name, int(index or 0)) for name, index in _USE.findall(self.text) if name]
@@ -97,8 +101,8 @@ def descend(ops: list[Op]) -> Iterator[Op]:
     """`ops` and every operation in their regions, in the order of the text."""
     for op in ops:
         yield op
-        for region in op.regions:
-            yield from descend(region.ops)
+        if op.regions:
+            yield from descend(op.children)
 
 
 class Tree:

@@ -1,9 +1,9 @@
 """Follow calls, loops and branches from the entry, and list the collectives in program order."""
 
-import dataclasses
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from typing import NamedTuple
 
 from shardlens.model.errors import ShardlensError
 from shardlens.model.hlo.operations import PAIRWISE, of_primitive
@@ -12,19 +12,20 @@ from shardlens.model.mesh import Groups, Mesh
 from shardlens.model.report.cause import Cause
 from shardlens.model.report.program import Collective, EnclosingLoop, Operand
 from shardlens.model.report.traffic import total
-from shardlens.model.source import Source
+from shardlens.model.source import Source, is_library
+from shardlens.readers.mlir.attributes import split_location, unquote
 from shardlens.readers.mlir.collectives import Exchange, channel, kind_of, read_exchange
 from shardlens.readers.mlir.known_values import (
     Scope,
+    argument_sharding,
     bracketed,
-    function_shardings,
+    count_iterations,
+    enter_loop,
     listed_sharding,
-    loop_scopes,
-    manual_axes,
-    trip_count,
 )
 from shardlens.readers.mlir.module import MlirModule
-from shardlens.readers.mlir.syntax import Op, Region, descend
+from shardlens.readers.mlir.shardy import axis_name, axis_refs
+from shardlens.readers.mlir.syntax import STRING, Op, Region, descend
 
 MAX_COLLECTIVES = 1 << 17
 """Each call site lists its callee's collectives again, so a short text can stand for very many."""
@@ -33,13 +34,13 @@ _RUN_ONCE = ("manual_computation", "named_computation", "async_start", "fusion")
 _CONTROL = ("while", "case", "if", "call", "composite", *_RUN_ONCE)
 _TOO_DEEP = f"loops, branches and calls are nested more than {MAX_NESTING} deep there, which is the limit"
 _ENTRY_NAMES = ("jit(", "pjit(", "pmap(")
+_LOCATION_PART = re.compile(rf"({STRING})(?::(\d{{1,9}}))?|(#[\w$.\-]++)")
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     """What the operations around a collective tell about it."""
 
-    count: int | None = 1
+    runs: int | None = 1
     loops: tuple[EnclosingLoop, ...] = ()
     branch: str | None = None
     manual: tuple[str, ...] = ()
@@ -52,53 +53,43 @@ class Context:
     """JAX's name for the innermost operation."""
 
     def times(self, factor: int | None) -> "Context":
-        return dataclasses.replace(self, count=None if factor is None or self.count is None else self.count * factor)
+        return self._replace(runs=None if factor is None or self.runs is None else self.runs * factor)
 
 
 class Walk:
+    """The collectives of one module. Making it counts them, so that too many can be refused before `run` lists them."""
+
     def __init__(self, module: MlirModule, loop_numbers: Iterator[int]) -> None:
         self.module = module
         self.collectives: list[Collective] = []
-        self.doubts: dict[str, None] = {}
+        self.doubts: list[str] = []
         """Reasons why the list may be short or wrong."""
-        self.notes: dict[str, None] = {}
+        self.notes: list[str] = []
         self._held: dict[Op, int] = {}
         self._open: set[Op] = set()
         self._levels: dict[Op, int] = {}
         """How deep loops, branches and calls nest in an operation, itself included."""
         self._loop_numbers = loop_numbers
         self._exchanges: dict[tuple[Op, tuple[str, ...]], Exchange] = {}
-        self._axes: dict[tuple[Mesh, Groups, bool], tuple[str, ...] | None] = {}
-
-    @cached_property
-    def _sent(self) -> set[int | None]:
+        """Each is read once, however often its function is called."""
+        self._axes_of = cache(_axes_of)
+        self._location = cache(partial(_read_location, module.tree.aliases))
+        self.entries = _entries(module)
+        self.size = sum(self._count(op, 0) for op in (*module.loose, *self.entries))
+        self._sent = {channel(op.text) for op in self._held if kind_of(op) == "send"}
         """The channels of all sends. A send and its recv are one transfer."""
-        return {channel(op.text) for op in self._held if kind_of(op) == "send"}
-
-    @cached_property
-    def entries(self) -> list[Op]:
-        """`@main`, or else every function that no other calls."""
-        functions = self.module.functions
-        if "main" in functions:
-            return [functions["main"]]
-        every = descend([*self.module.loose, *functions.values()])
-        called = {name for op in every for name in self.module.callees(op)}
-        return [op for name, op in functions.items() if name not in called] or [*functions.values()][:1]
-
-    def size(self) -> int:
-        """How many collectives `run` will list, without listing them. It must be asked first."""
-        return sum(self._count(op, 0) for op in (*self.module.loose, *self.entries))
 
     def run(self) -> None:
-        self._visit(Scope(self.module, Region([], self.module.loose)), Context())
+        module = self.module
+        self._visit(Scope(module, Region([], module.loose)), Context())
         for entry in self.entries:
             for region in entry.regions:
                 self._visit(
-                    Scope(self.module, region, argument_sharding=function_shardings(self.module, entry)), Context()
+                    Scope(module, region, argument_sharding=partial(argument_sharding, module, entry)), Context()
                 )
 
     def unreached(self) -> list[str]:
-        """After `run`: the functions that hold a collective, and that no entry calls."""
+        """The functions that hold a collective, and that no entry calls."""
         left = {name: op for name, op in self.module.functions.items() if op not in self._held}
         return [name for name, op in left.items() if any(map(kind_of, descend([op])))]
 
@@ -108,7 +99,7 @@ class Walk:
             return self._held[op]
         step = 0 if op.kind == "func" else 1
         with self.module.reading(op):
-            inner = [child for region in op.regions for child in region.ops] + self._called(op)
+            inner = op.children + self._called(op)
             if op in self._open:
                 raise ShardlensError("it calls itself")
             if depth > MAX_NESTING + 1 or len(self._open) > 3 * MAX_NESTING:
@@ -130,14 +121,11 @@ class Walk:
     def _called(self, op: Op) -> list[Op]:
         found = []
         for name in self.module.callees(op):
-            function = self.module.functions.get(name)
-            if function and function.regions:
+            if (function := self.module.functions.get(name)) and function.regions:
                 found.append(function)
             else:
-                line = self.module.line(op)
-                self.doubts[
-                    f"Line {line} calls @{name[:60]}, whose body is not in the text and may hold collectives."
-                ] = None
+                call = f"Line {self.module.line(op)} calls @{name[:60]}"
+                self.doubts.append(f"{call}, whose body is not in the text and may hold collectives.")
         return found
 
     def _visit(self, scope: Scope, context: Context) -> None:
@@ -154,57 +142,48 @@ class Walk:
     def _located(self, op: Op, context: Context) -> Context:
         if self.module.is_cut(op):
             return context
-        place = self.module.locations.of(op.text)
-        backward, gradient = context.backward, context.gradient
-        if "transpose(jvp" in place.name:
-            backward = gradient = True
-        elif backward is None and place.name.startswith(_ENTRY_NAMES):
-            backward = False
-        return dataclasses.replace(
-            context,
-            source=place.source or context.source,
-            backward=backward,
-            gradient=gradient and "rematted_computation" not in place.name,
-            primitive=place.name.partition("[")[0].rpartition("/")[2],
-        )
+        source, name = self._location(split_location(op.text)[1])
+        if "transpose(jvp" in name:
+            context = context._replace(backward=True, gradient=True)
+        elif context.backward is None and name.startswith(_ENTRY_NAMES):
+            context = context._replace(backward=False)
+        gradient = context.gradient and "rematted_computation" not in name
+        primitive = name.partition("[")[0].rpartition("/")[2]
+        return context._replace(source=source or context.source, gradient=gradient, primitive=primitive)
 
-    def _entered(self, op: Op, scope: Scope, context: Context) -> list[tuple[Scope, Context]]:
-        module, line = self.module, self.module.line(op)
+    def _entered(self, op: Op, scope: Scope, context: Context) -> Iterator[tuple[Scope, Context]]:
+        """The regions and the functions that `op` runs."""
+        module = self.module
         if op.kind == "while" and len(op.regions) == 2:
-            trips = trip_count(op, scope)
-            loop = EnclosingLoop(f"while.{next(self._loop_numbers)}", trips)
-            looped = dataclasses.replace(context, loops=(*context.loops, loop))
-            condition, body = loop_scopes(op, scope)
-            return [(condition, looped.times(None if trips is None else trips + 1)), (body, looped.times(trips))]
-        if op.kind in ("case", "if"):
+            condition, body = enter_loop(op, scope)
+            count = count_iterations(op, scope, body)
+            context = context._replace(
+                loops=(*context.loops, EnclosingLoop(f"while.{next(self._loop_numbers)}", count))
+            )
+            yield condition, context.times(None if count is None else count + 1)
+            yield body, context.times(count)
+        elif op.kind in ("case", "if"):
             # As in lax.switch, the branch for False is number 0.
             numbers = (1, 0) if op.kind == "if" else range(len(op.regions))
-            name = f"{op.kind}.{line}" + (f", in {context.branch}" if context.branch else "")
-            return [
-                (Scope(module, region, scope), dataclasses.replace(context, branch=f"branch {number} of {name}"))
-                for number, region in zip(numbers, op.regions, strict=False)
-            ]
-        if op.kind in _RUN_ONCE and op.regions:
-            return [self._computation(op, scope, context)]
-        # A combiner, a comparator or a custom call's helper runs as often as the operation sees fit.
-        often = context.times(None)
-        called = [
-            (
-                Scope(module, function.regions[0], None, scope.passed(op), function_shardings(module, function)),
-                often if op.kind == "custom_call" else context,
-            )
-            for function in self._called(op)
-        ]
-        return [(Scope(module, region, scope), often) for region in op.regions] + called
-
-    def _computation(self, op: Op, scope: Scope, context: Context) -> tuple[Scope, Context]:
-        module = self.module
-        text = module.text(op)
-        ins = bracketed(text, "in_shardings")
-        inner = Scope(module, op.regions[0], scope, scope.passed(op), lambda index: listed_sharding(module, ins, index))
-        any_sharding = listed_sharding(module, ins + bracketed(text, "out_shardings"), 0)
-        mesh = any_sharding.mesh if any_sharding else context.mesh
-        return inner, dataclasses.replace(context, manual=context.manual + manual_axes(text), mesh=mesh)
+            name = f"{op.kind}.{module.line(op)}" + (f", in {context.branch}" if context.branch else "")
+            for number, region in zip(numbers, op.regions, strict=False):
+                yield Scope(module, region, scope), context._replace(branch=f"branch {number} of {name}")
+        elif op.kind in _RUN_ONCE and op.regions:
+            text = module.text(op)
+            ins = bracketed(text, "in_shardings")
+            first = listed_sharding(module, ins + bracketed(text, "out_shardings"), 0)
+            manual = (*context.manual, *map(axis_name, axis_refs(bracketed(text, "manual_axes"))))
+            inner = Scope(module, op.regions[0], scope, scope.passed(op), partial(listed_sharding, module, ins))
+            yield inner, context._replace(manual=manual, mesh=first.mesh if first else context.mesh)
+        else:
+            # A combiner, a comparator or a custom call's helper runs as often as the operation sees fit.
+            for region in op.regions:
+                yield Scope(module, region, scope), context.times(None)
+            for callee in self._called(op):
+                inner = Scope(
+                    module, callee.regions[0], None, scope.passed(op), partial(argument_sharding, module, callee)
+                )
+                yield inner, context.times(None) if op.kind == "custom_call" else context
 
     def _add(self, op: Op, kind: str, scope: Scope, context: Context) -> None:
         line = self.module.line(op)
@@ -213,21 +192,22 @@ class Walk:
         try:
             if op in self.module.tree.unclosed:
                 raise ShardlensError("the text ends inside it")
-            exchange = self._exchange(op, kind, scope, context.manual)
+            key = op, context.manual
+            exchange = self._exchanges[key] = self._exchanges.get(key) or read_exchange(op, kind, scope, context.manual)
         except ShardlensError:
             if not self.module.is_cut(op):
                 raise
-            self.doubts[f"The {kind} on line {line} is cut off, and is left out."] = None
+            self.doubts.append(f"The {kind} on line {line} is cut off, and is left out.")
             return
-        if exchange.contradiction:
-            doubt = (
-                f"The {kind} on line {line} contradicts itself, so its bytes may be wrong: {exchange.contradiction}."
-            )
-            self.doubts[doubt] = None
+        if why := exchange.contradiction:
+            self.doubts.append(f"The {kind} on line {line} contradicts itself, so its bytes may be wrong: {why}.")
         if exchange.doubt:
-            self.notes[f"The groups of the {kind} on text line {line} are unknown: {exchange.doubt}."] = None
-        self._note_bounds(op, kind, context)
+            self.notes.append(f"The groups of the {kind} on text line {line} are unknown: {exchange.doubt}.")
+        self.notes += _upper_bounds(op, kind, context)
         mesh = exchange.mesh or context.mesh or next((m for m in self.module.meshes.values() if m.axes), None)
+        axes = exchange.axes
+        if axes is None and mesh and exchange.groups is not None:
+            axes = self._axes_of(mesh, exchange.groups, kind in PAIRWISE)
         from_jax = of_primitive(context.primitive).role == "collective" and not op.name.startswith("sdy.")
         cause = Cause("written", context.primitive, context.gradient) if from_jax else None
         operands = tuple(
@@ -240,8 +220,8 @@ class Walk:
                 exchange.groups,
                 total(operand.bytes for operand in operands),
                 total(t.bytes if t else None for t in exchange.results),
-                count=context.count,
-                axes=self._axes_of(kind, exchange, mesh),
+                count=context.runs,
+                axes=axes,
                 source=context.source,
                 backward=context.backward,
                 operands=operands,
@@ -255,30 +235,46 @@ class Walk:
             )
         )
 
-    def _exchange(self, op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> Exchange:
-        """Read once, however often its function is called."""
-        if (op, manual) not in self._exchanges:
-            self._exchanges[op, manual] = read_exchange(op, kind, scope, manual)
-        return self._exchanges[op, manual]
 
-    def _note_bounds(self, op: Op, kind: str, context: Context) -> None:
-        if kind == "ragged-all-to-all":
-            self.notes["A ragged all-to-all's sizes are only known at run time; its bytes are upper bounds."] = None
-        if context.mesh and not op.name.startswith("sdy.") and "sdy.sharding" not in op.text:
-            sizes = zip(context.mesh.axes, context.mesh.sizes, strict=True)
-            if free := [axis for axis, size in sizes if size > 1 and axis not in context.manual]:
-                note = f"Where {', '.join(free)} is not manual, sizes are upper bounds: arrays may be split further."
-                self.notes[note] = None
+def _entries(module: MlirModule) -> list[Op]:
+    """`@main`, or else every function that no other calls."""
+    functions = module.functions
+    if "main" in functions:
+        return [functions["main"]]
+    called = {name for op in descend([*module.loose, *functions.values()]) for name in module.callees(op)}
+    return [op for name, op in functions.items() if name not in called] or [*functions.values()][:1]
 
-    def _axes_of(self, kind: str, exchange: Exchange, mesh: Mesh | None) -> tuple[str, ...] | None:
-        if exchange.axes is not None or mesh is None or exchange.groups is None:
-            return exchange.axes
-        key = (mesh, exchange.groups, kind in PAIRWISE)
-        if key not in self._axes:
-            places = {device: position for position, device in enumerate(mesh.device_ids or range(mesh.size))}
-            groups = tuple(tuple(places.get(device, -1) for device in group) for group in exchange.groups)
-            self._axes[key] = mesh.axes_of(groups, pairs=key[2])
-        return self._axes[key]
+
+def _upper_bounds(op: Op, kind: str, context: Context) -> Iterator[str]:
+    """Notes on why a collective may send less than its types say."""
+    if kind == "ragged-all-to-all":
+        yield "A ragged all-to-all's sizes are only known at run time; its bytes are upper bounds."
+    if context.mesh and not op.name.startswith("sdy.") and "sdy.sharding" not in op.text:
+        sizes = zip(context.mesh.axes, context.mesh.sizes, strict=True)
+        if free := [axis for axis, size in sizes if size > 1 and axis not in context.manual]:
+            yield f"Where {', '.join(free)} is not manual, sizes are upper bounds: arrays may be split further."
+
+
+def _axes_of(mesh: Mesh, groups: Groups, pairs: bool) -> tuple[str, ...] | None:
+    places = {mesh.device_id(position): position for position in range(mesh.size)}
+    return mesh.axes_of(tuple(tuple(places.get(device, -1) for device in group) for group in groups), pairs=pairs)
+
+
+def _read_location(aliases: Mapping[str, str], location: str) -> tuple[Source | None, str]:
+    """The innermost frame outside libraries in a `loc(...)`, and a name such as "jit(step)/transpose(jvp())/psum"."""
+    name, seen = "", set()
+    stack = _LOCATION_PART.findall(location)[::-1]  # A callee is written before its caller.
+    while stack:
+        string, line, alias = stack.pop()
+        text = unquote(string)
+        if alias and alias not in seen:
+            seen.add(alias)
+            stack += _LOCATION_PART.findall(aliases.get(alias, ""))[::-1]
+        elif line and int(line) and not is_library(text):
+            return Source(text, int(line)), name
+        elif not line and not text.endswith(":"):  # "psum:" only gives the operation's type.
+            name = name or text
+    return None, name
 
 
 def _may_hold(op: Op) -> bool:

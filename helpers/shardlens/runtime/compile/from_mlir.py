@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shardlens.model.dtypes import hlo_name_of, jax_name
 from shardlens.model.errors import ShardlensError
 from shardlens.model.limits import MAX_DEVICES
 from shardlens.model.mesh import Mesh
@@ -22,9 +23,6 @@ from shardlens.runtime.compile.progress_line import progress
 from shardlens.runtime.compile.xla import CompileError, CompileJob, check_cpu_count, compile_job, like
 from shardlens.runtime.process.worker import WORKER, WorkerLost
 from shardlens.runtime.targets import target_compilers
-
-_ELEMENTS = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "complex<f64>": "complex128"}
-_PREFIXES = {"ui": "uint", "i": "int", "f": "float"}
 
 
 def compile_module(text: str, meshes: tuple[Mesh, ...], count: int | None, target: Target | None, args: tuple) -> Build:
@@ -112,16 +110,9 @@ def _compile_locally(job: CompileJob, meshes: tuple[Mesh, ...], args: tuple) -> 
     return Build(compilation, *local_compiler(compilation.platform), meshes, run=run)
 
 
-def _dtype(element: str) -> np.dtype:
-    if re.match(r"f\dE", element):
-        return jnp.dtype(f"float{element[1]}_{element[2:].lower()}")
-    kind = element.rstrip("0123456789")
-    return jnp.dtype(_ELEMENTS.get(element) or _PREFIXES[kind] + element[len(kind) :])
-
-
-def _cast(index: int, argument: Any, dtype: np.dtype) -> np.ndarray:
-    """Rounding to a narrower float is expected; any other change of value is refused."""
-    array = np.asarray(argument)
+def _cast(index: int, array: np.ndarray, element: str) -> np.ndarray:
+    """Cast an argument to MLIR's type `element`. A float may be rounded; any other change of value is refused."""
+    dtype = jnp.dtype(jax_name(hlo_name_of(element)))
     if array.dtype.kind in "OSU" or (array.dtype.kind == "c" and dtype.kind != "c"):
         fits = False
     else:
@@ -152,7 +143,7 @@ def _execute(module: compat.ParsedModule, executable: Any, on: Sequence[Any], ar
             f"{[np.shape(argument) for argument in args]}. Pass whole arrays: report.run(*arrays)."
         )
     ins, outs = compat.executable_shardings(executable, on, len(types), len(shapes))
-    arrays = [_cast(index, args[index], _dtype(element)) for index, (_, element) in enumerate(types)]
+    arrays = [_cast(index, args[index], element) for index, (_, element) in enumerate(types)]
     placed = [jax.device_put(array, sharding) for array, sharding in zip(arrays, ins, strict=True)]
     return [
         np.asarray(jax.make_array_from_single_device_arrays(shape, sharding, parts))
