@@ -78,6 +78,7 @@ def test_a_malformed_sharding(call, sharding):
         "{devices=[2, 2]0,2,1,3 metadata={op_name=\\22a}\\22}}",
         "{devices=[2,1,2]<=[2,2]T(1,0) last_tile_dims={manual}}",
         "{{replicated}, {devices=[2,1,2]<=[4] last_tile_dims={manual}}, {manual}}",
+        "{{manual}, {manual}, {manual}, {manual}, {manual}, /*index=5*/{devices=[4]<=[4]}}",
         "\\08\\03\\1A",
         "",
     ],

@@ -44,8 +44,8 @@ class Tiling:
 
 
 def _body(text: str) -> str:
-    """What stands between the outer braces, without spaces and metadata."""
-    body = re.sub(r"\s+", "", _METADATA.sub("", text))
+    """What stands between the outer braces, without spaces, comments and metadata."""
+    body = re.sub(r"\s+|/\*[^*]*+\*/", "", _METADATA.sub("", text))
     if body.startswith("{") and body.count("{") > body.count("}"):
         raise ShardlensError("it lacks a closing }")
     if not (body.startswith("{") and body.endswith("}")):
