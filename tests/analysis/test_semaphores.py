@@ -14,7 +14,7 @@ SEND = 9
 
 
 def launch_of(*steps):
-    return Launch(tuple(map(tuple, steps)), tuple(range(len(steps))), {}, {}, frozenset())
+    return Launch(steps, tuple(range(len(steps))))
 
 
 def wait(semaphore, amount=1):
@@ -104,7 +104,7 @@ def test_agrees_with_every_interleaving(launch):
 def test_a_wait_for_half_of_a_copy_orders_nothing():
     whole = KernelStep("copy", HERE, BufferRegion(0), BufferRegion(1), 1, 0, SEND, 8)
     halves = find_faults(launch_of([whole, wait(SEND, 8)], [wait(0, 4), use("read", 1), wait(0, 4)]))
-    assert [(each.copy.place, each.other.place) for each in halves.conflicts] == [((0, 0), (1, 1))]
+    assert [(one.place, other.place) for one, other in halves.conflicts] == [((0, 0), (1, 1))]
     assert not find_faults(launch_of([whole, wait(SEND, 8)], [wait(0, 4), wait(0, 4), use("read", 1)])).conflicts
 
 
@@ -121,4 +121,4 @@ def test_a_wait_lies_below_every_signal_that_it_uses():
     row_of = rows(launch)
     assert row_of[StepPlace(0, 0)] == 3
     assert deliveries(launch, row_of) == [((1, 0), (0, 0)), ((2, 2), (0, 0))]
-    assert find_faults(launch).leftovers == ((0, 0, 1),)
+    assert find_faults(launch).leftovers == {(0, 0): 1}

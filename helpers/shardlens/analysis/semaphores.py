@@ -5,137 +5,94 @@ furthest state that the devices can reach while something is held back, and A al
 beyond that state for A. The answer covers every timing of the recorded steps, not only the one that happened.
 """
 
-from collections import Counter, defaultdict
+import copy
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from shardlens.model.kernel_launch import Access, Conflict, Faults, KernelStep, Launch, SemaphoreCount, StepPlace
-
-Reach = tuple[int, ...]
-"""How many steps each device has taken."""
+from shardlens.model.kernel_launch import Access, Faults, Launch, LaunchState, StepPlace
 
 
-@dataclass
-class _Replay:
-    steps: Sequence[Sequence[KernelStep]]
-    taken: list[int]
-    counts: Counter[tuple[int, int | None]]
-
-    @classmethod
-    def of(cls, launch: Launch) -> "_Replay":
-        return cls(launch.steps, [0] * len(launch.steps), Counter())
-
-    def next_step(self, device: int) -> KernelStep | None:
-        """None if the device has finished, or is blocked."""
-        if self.taken[device] == len(self.steps[device]):
-            return None
-        step = self.steps[device][self.taken[device]]
-        return None if step.kind == "wait" and self.counts[device, step.semaphore] < step.amount else step
-
-    def take(self, device: int) -> None:
-        step = self.steps[device][self.taken[device]]
-        self.taken[device] += 1
-        if step.kind == "wait":
-            self.counts[device, step.semaphore] -= step.amount
-        for counter in step.raises(device):
-            self.counts[counter] += step.amount
-
-    def run(self, held: StepPlace | None = None) -> Reach:
-        """Go as far as is possible without taking the step `held`."""
-        moved = True
-        while moved:
-            moved = False
-            for device in range(len(self.steps)):
-                while (device, self.taken[device]) != held and self.next_step(device):
-                    self.take(device)
-                    moved = True
-        return tuple(self.taken)
-
-    def run_with_copy_unfinished(self, device: int, short: Sequence[tuple[int, int]]) -> Reach:
-        """How far all could get if the next step of `device`, a copy, left these counters one byte short."""
-        fork = _Replay(self.steps, list(self.taken), +self.counts)
-        fork.take(device)
-        fork.counts.subtract(short)
-        return fork.run()
+def _advance(state: LaunchState, held: StepPlace | None = None) -> tuple[int, ...]:
+    """Go as far as is possible without taking the step `held`, and tell how many steps each device has then taken."""
+    moved = True
+    while moved:
+        moved = False
+        for device in range(len(state.taken)):
+            while (device, state.taken[device]) != held and state.next_step(device):
+                state.take(device)
+                moved = True
+    return tuple(state.taken)
 
 
-def _accesses(launch: Launch) -> Iterator[tuple[Access, Reach]]:
-    """Every use of memory, and how far the devices can get before it is over."""
+def _reach_during_copy(state: LaunchState, device: int, short: Sequence[tuple[int, int]]) -> tuple[int, ...]:
+    """How far all could get if the next step of `device`, a copy, left these counters one byte short."""
+    fork = copy.copy(state)
+    fork.taken, fork.counts = list(state.taken), +state.counts
+    fork.take(device)
+    fork.counts.subtract(short)
+    return _advance(fork)
+
+
+def _accesses(launch: Launch) -> Iterator[Access]:
     for device, steps in enumerate(launch.steps):
-        replay = _Replay.of(launch)
+        state = LaunchState(launch)
         for number, step in enumerate(steps):
             if step.region is None:
                 continue
-            place = StepPlace(device, number)
-            reach = replay.run(held=place)
+            place, counters = StepPlace(device, number), step.raises(device)
+            reach = _advance(state, held=place)
             if step.destination is None or step.peer is None:
-                yield Access(place, device, step.region, step.kind != "read"), reach
+                yield Access(place, device, step.region, step.kind != "read", reach)
             else:
-                counters = step.raises(device)
-                yield Access(place, device, step.region, False), replay.run_with_copy_unfinished(device, counters)
-                landing = replay.run_with_copy_unfinished(device, counters[:1])
-                yield Access(place, step.peer, step.destination, True), landing
+                yield Access(place, device, step.region, False, _reach_during_copy(state, device, counters))
+                yield Access(place, step.peer, step.destination, True, _reach_during_copy(state, device, counters[:1]))
 
 
-def _conflicts(launch: Launch) -> Iterator[Conflict]:
-    copies: defaultdict[tuple[int, int], list[tuple[Access, Reach]]] = defaultdict(list)
+def _conflicts(launch: Launch) -> Iterator[tuple[Access, Access]]:
+    """Each copy is given at most one conflict for its read and one for its write."""
+    copies: defaultdict[tuple[int, int], list[Access]] = defaultdict(list)
     others = copies.copy()
-    for access, reach in _accesses(launch):
-        is_copy = launch.steps[access.place.device][access.place.number].kind == "copy"
-        (copies if is_copy else others)[access.owner, access.region.buffer].append((access, reach))
+    for access in _accesses(launch):
+        is_copy = launch.step(access.place).kind == "copy"
+        (copies if is_copy else others)[access.owner, access.region.buffer].append(access)
     for buffer, moving in sorted(copies.items()):
-        for i, (a, reach_a) in enumerate(moving):
-            for b, reach_b in others[buffer] + moving[i + 1 :]:
-                unordered = reach_a[b.place.device] > b.place.number and reach_b[a.place.device] > a.place.number
+        for i, a in enumerate(moving):
+            for b in others[buffer] + moving[i + 1 :]:
+                unordered = a.reach[b.place.device] > b.place.number and b.reach[a.place.device] > a.place.number
                 if unordered and (a.writes or b.writes) and a.region.overlaps(b.region):
-                    yield Conflict(a, b)
+                    yield a, b
                     break
 
 
 def _early_signals(launch: Launch) -> Iterator[StepPlace]:
     for absent in range(len(launch.steps)):
-        for device, taken in enumerate(_Replay.of(launch).run(held=StepPlace(absent, 0))):
+        for device, taken in enumerate(_advance(LaunchState(launch), held=StepPlace(absent, 0))):
             for number, step in enumerate(launch.steps[device][:taken]):
                 if step.kind == "signal" and step.peer == absent and step.semaphore not in launch.barriers:
                     yield StepPlace(device, number)
 
 
 def find_faults(launch: Launch) -> Faults:
-    """Find a launch's races, early signals, deadlock and leftover counts.
-
-    Each copy is given at most one conflict for its read and one for its write.
-    """
-    replay = _Replay.of(launch)
-    stuck = {
-        StepPlace(device, taken): replay.counts[device, launch.steps[device][taken].semaphore]
-        for device, taken in enumerate(replay.run())
-        if taken < len(launch.steps[device])
-    }
-    left = [
-        SemaphoreCount(device, held, amount)
-        for (device, held), amount in replay.counts.items()
-        if amount and held is not None
-    ]
-    return Faults(tuple(_conflicts(launch)), tuple(_early_signals(launch)), stuck, () if stuck else tuple(sorted(left)))
+    """Find a launch's races, early signals, deadlock and leftover counts."""
+    end = LaunchState(launch)
+    _advance(end)
+    stuck = {place: end.counts[place.device, launch.step(place).semaphore] for place in end.pending()}
+    leftovers = {counter: amount for counter, amount in sorted(end.counts.items()) if amount and not stuck}
+    return Faults(list(_conflicts(launch)), list(_early_signals(launch)), stuck, leftovers)
 
 
 def rows(launch: Launch) -> dict[StepPlace, int]:
     """A row for each of the kernel's own steps, as if all took equally long: a wait lies below what ends it."""
-    replay, row = _Replay.of(launch), 0
+    state, row = LaunchState(launch), 0
     found: dict[StepPlace, int] = {}
-    devices = range(len(launch.steps))
-    while True:
-        while unseen := [device for device in devices if (step := replay.next_step(device)) and not step.source]:
-            for device in unseen:
-                replay.take(device)
-        ready = [device for device in devices if replay.next_step(device)]
-        if not ready:
-            stuck = [device for device in devices if replay.taken[device] < len(launch.steps[device])]
-            return found | {StepPlace(device, replay.taken[device]): row for device in stuck}
-        for device in ready:
-            found[StepPlace(device, replay.taken[device])] = row
-            replay.take(device)
-        row += 1
+    while ready := [place for place in state.pending() if state.next_step(place.device)]:
+        unseen = [place for place in ready if not launch.step(place).source]
+        for place in unseen or ready:
+            state.take(place.device)
+        if not unseen:
+            found |= dict.fromkeys(ready, row)
+            row += 1
+    return found | dict.fromkeys(state.pending(), row)
 
 
 def deliveries(launch: Launch, row_of: dict[StepPlace, int]) -> list[tuple[StepPlace, StepPlace]]:
@@ -143,7 +100,7 @@ def deliveries(launch: Launch, row_of: dict[StepPlace, int]) -> list[tuple[StepP
     arrivals: defaultdict[tuple[int, int | None], list[tuple[StepPlace, int]]] = defaultdict(list)
     waits: defaultdict[tuple[int, int | None], list[tuple[StepPlace, int]]] = defaultdict(list)
     for place in sorted(row_of, key=lambda place: (row_of[place], place)):
-        step = launch.steps[place.device][place.number]
+        step = launch.step(place)
         for counter in step.raises(place.device):
             arrivals[counter].append((place, step.amount))
         if step.kind == "wait":

@@ -2,15 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardlens.analysis.semaphores import deliveries, find_faults, rows
 from shardlens.api.arguments import require_function, require_timeout
 from shardlens.model.kernel_launch import Launch, Race
-from shardlens.views.reports.kernels import kernel_text
-
-if TYPE_CHECKING:
-    from shardlens.views.drawing.picture import Picture
+from shardlens.runtime.observe.kernel_recorder import record_kernels
+from shardlens.views.drawing.picture import Picture
+from shardlens.views.reports.kernel_views import deadlock, draw_kernel, leftovers, races
 
 
 class KernelRun:
@@ -25,12 +24,12 @@ class KernelRun:
     leftovers: tuple[str, ...]
     """A sentence for each semaphore that does not end at zero."""
 
-    def __init__(self, result: Any, launches: tuple[Launch, ...]) -> None:
+    def __init__(self, result: Any, launches: list[Launch]) -> None:
         self._launches = [(launch, find_faults(launch)) for launch in launches]
         self.result = result
-        self.races = tuple(dict.fromkeys(race for each in self._launches for race in kernel_text.races(*each)))
-        self.deadlock = kernel_text.deadlock(*self._launches[-1])
-        self.leftovers = tuple(dict.fromkeys(line for each in self._launches for line in kernel_text.leftovers(*each)))
+        self.races = tuple(dict.fromkeys(race for each in self._launches for race in races(*each)))
+        self.deadlock = deadlock(*self._launches[-1])
+        self.leftovers = tuple(dict.fromkeys(line for each in self._launches for line in leftovers(*each)))
 
     @property
     def faults(self) -> tuple[str, ...]:
@@ -49,9 +48,7 @@ class KernelRun:
         ]
 
     @functools.cached_property
-    def picture(self) -> "Picture":
-        from shardlens.views.reports.kernels.kernel_picture import draw_kernel
-
+    def picture(self) -> Picture:
         faulty = (i for i, (_, faults) in enumerate(self._launches) if faults.racing or faults.leftovers)
         shown = len(self._launches) - 1 if self.deadlock else next(faulty, 0)
         launch, faults = self._launches[shown]
@@ -74,6 +71,4 @@ def watch_kernel(fn: Callable[..., Any], /, *args: Any, timeout: float = 300) ->
     """
     require_function(fn, "sl.watch_kernel")
     require_timeout(timeout)
-    from shardlens.runtime.observe.kernels import watch
-
-    return KernelRun(*watch(fn, args, timeout))
+    return KernelRun(*record_kernels(fn, args, timeout))

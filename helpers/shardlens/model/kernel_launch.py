@@ -3,19 +3,15 @@
 Devices are counted by their position in the flattened mesh, as the kernel counts them.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shardlens.model.source import Source
 
-MAX_STEPS = 10_000
-"""Of all devices together, in one call."""
-
 UNKNOWN_LINE = Source("", 0)
 """Of a step in the kernel that no line of the user's code can be found for."""
-
-Index = tuple[int | range, ...]
 
 
 @dataclass(frozen=True)
@@ -23,7 +19,7 @@ class BufferRegion:
     """A part of a buffer. Dimensions past the end of `index` are whole."""
 
     buffer: int
-    index: Index = ()
+    index: tuple[int | range, ...] = ()
 
     def overlaps(self, other: "BufferRegion") -> bool:
         return self.buffer == other.buffer and all(map(_meet, self.index, other.index))
@@ -62,24 +58,55 @@ class KernelStep:
         return [(self.peer, self.semaphore), *sent]
 
 
-@dataclass(frozen=True)
-class Launch:
-    steps: tuple[tuple[KernelStep, ...], ...]
-    """For each device, in its own order. The last may be a wait that never ended."""
-    device_ids: tuple[int, ...]
-    buffers: Mapping[int, str]
-    semaphores: Mapping[int, str]
-    byte_semaphores: frozenset[int]
-    """Those of copies, which count bytes."""
-    barriers: frozenset[int] = frozenset()
-    """The only semaphores that may be signalled before their device has entered the kernel."""
-
-
 class StepPlace(NamedTuple):
     """A step of a launch."""
 
     device: int
     number: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    steps: Sequence[list[KernelStep]]
+    """For each device, in its own order. The last may be a wait that never ended."""
+    device_ids: tuple[int, ...]
+    buffers: dict[int | None, str] = field(default_factory=dict)
+    semaphores: dict[int | None, str] = field(default_factory=dict)
+    byte_semaphores: set[int | None] = field(default_factory=set)
+    """Those of copies, which count bytes."""
+    barriers: set[int] = field(default_factory=set)
+    """The only semaphores that may be signalled before their device has entered the kernel."""
+
+    def step(self, place: StepPlace) -> KernelStep:
+        return self.steps[place.device][place.number]
+
+
+class LaunchState:
+    """How many steps each device has taken, and what the semaphores then hold."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch, self.taken = launch, [0] * len(launch.steps)
+        self.counts: Counter[tuple[int, int | None]] = Counter()
+
+    def pending(self) -> list[StepPlace]:
+        """The next step of each device that has one."""
+        places = (StepPlace(device, taken) for device, taken in enumerate(self.taken))
+        return [place for place in places if place.number < len(self.launch.steps[place.device])]
+
+    def next_step(self, device: int) -> KernelStep | None:
+        """None if the device has no more steps, or is blocked."""
+        if self.taken[device] == len(self.launch.steps[device]):
+            return None
+        step = self.launch.steps[device][self.taken[device]]
+        return None if step.kind == "wait" and self.counts[device, step.semaphore] < step.amount else step
+
+    def take(self, device: int) -> None:
+        step = self.launch.steps[device][self.taken[device]]
+        self.taken[device] += 1
+        if step.kind == "wait":
+            self.counts[device, step.semaphore] -= step.amount
+        for counter in step.raises(device):
+            self.counts[counter] += step.amount
 
 
 class Access(NamedTuple):
@@ -89,32 +116,20 @@ class Access(NamedTuple):
     owner: int
     region: BufferRegion
     writes: bool
-
-
-class Conflict(NamedTuple):
-    """Two uses of the same memory, at least one a write, that can happen in either order."""
-
-    copy: Access
-    other: Access
-
-
-class SemaphoreCount(NamedTuple):
-    """What a device's semaphore holds."""
-
-    device: int
-    semaphore: int
-    amount: int
+    reach: tuple[int, ...]
+    """How many steps each device can take before this use is over."""
 
 
 @dataclass(frozen=True)
 class Faults:
-    conflicts: tuple[Conflict, ...]
-    early: tuple[StepPlace, ...]
+    conflicts: Sequence[tuple[Access, Access]]
+    """A copy's use of memory and another, at least one a write, that can happen in either order."""
+    early: Sequence[StepPlace]
     """Signals that can reach a device before it has entered the kernel, when their semaphore does not exist yet."""
     stuck: Mapping[StepPlace, int]
     """The waits that never end, and what each one's semaphore holds."""
-    leftovers: tuple[SemaphoreCount, ...]
-    """Semaphores that are not back at zero when every device has finished."""
+    leftovers: Mapping[tuple[int, int | None], int]
+    """By device and semaphore, the counts that are not back at zero when every device has finished."""
 
     @property
     def racing(self) -> set[StepPlace]:

@@ -1,11 +1,18 @@
 """Pallas's interpret mode."""
 
+from contextlib import ExitStack
+from functools import partial
+from inspect import unwrap
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import jax
 import numpy as np
 
 from shardlens.model.errors import ShardlensError
+from shardlens.model.kernel_launch import UNKNOWN_LINE, BufferRegion, KernelStep
+from shardlens.model.source import Source, is_library
 from shardlens.runtime.compat.versions import private_api
 
 
@@ -19,18 +26,10 @@ def reset_interpreter() -> None:
 @private_api
 def interpreting(recorder: Any) -> Any:
     """A context in which every Pallas TPU kernel is interpreted, and tells `recorder` (a Recorder) of each step."""
-    from contextlib import ExitStack
-    from functools import partial
-    from types import SimpleNamespace
-    from unittest.mock import patch
-
     from jax._src import callback, source_info_util
     from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
     from jax._src.pallas.pallas_call import pallas_call_p
     from jax.experimental.pallas import tpu
-
-    from shardlens.model.kernel_launch import UNKNOWN_LINE
-    from shardlens.model.source import Source, is_library
 
     class Params(tpu.InterpretParams):
         """Equal to no other, so that JAX reuses no trace that was made for another recorder, or for none."""
@@ -89,8 +88,6 @@ def interpreting(recorder: Any) -> Any:
 
 def _interpret_step(recorder: Any, function: Any, values: tuple, source: Any) -> Any:
     """Run one of the interpreter's callbacks, without its own handling of errors, and tell `recorder` of it."""
-    from inspect import unwrap
-
     from jax._src.pallas.mosaic.interpret.utils import to_range
 
     bare, token = unwrap(getattr(function, "func", function)), values[0]
@@ -98,9 +95,10 @@ def _interpret_step(recorder: Any, function: Any, values: tuple, source: Any) ->
     def call() -> Any:
         return bare(*getattr(function, "args", ()), *values, **getattr(function, "keywords", {}))
 
-    def index(transforms: Any) -> tuple:
+    def region(device: int, buffer: int, transforms: Any) -> BufferRegion:
         parts = to_range(jax.tree.map(int, transforms))
-        return tuple(range(p.start, p.stop, p.step or 1) if isinstance(p, slice) else p for p in parts)
+        index = (range(p.start, p.stop, p.step or 1) if isinstance(p, slice) else p for p in parts)
+        return recorder.region(device, buffer, index)
 
     match bare.__name__, [v.item() if getattr(v, "shape", None) == () else v for v in values[1:]]:
         case "_initialize_shared_memory", [device, devices, cores]:
@@ -122,15 +120,18 @@ def _interpret_step(recorder: Any, function: Any, values: tuple, source: Any) ->
         case "get_barrier_semaphore", _:
             raise ShardlensError("A barrier needs `compiler_params=pltpu.CompilerParams(collective_id=0)`.")
         case ("get" | "store" | "swap") as name, [device, _, _, buffer, at, *_]:
-            recorder.access(device, buffer, index(at), source, writes=name != "get")
+            recorder.take(device, KernelStep("read" if name == "get" else "write", source, region(device, buffer, at)))
         case ("semaphore_wait" | "dma_wait") as name, [device, _, semaphore, amount]:
-            recorder.wait(device, semaphore, amount, source, in_bytes=name == "dma_wait")
+            step = KernelStep("wait", source, semaphore=semaphore, amount=amount)
+            recorder.take(device, step, in_bytes=name == "dma_wait")
         case "semaphore_signal", [device, _, semaphore, amount, peer, _]:
             peer, token = recorder.peer(device, peer), call()
-            recorder.signal(device, peer, semaphore, amount, source)
+            recorder.take(device, KernelStep("signal", source, peer=peer, semaphore=semaphore, amount=amount))
             return token
         case "dma_start", [device, _, _, origin, origin_at, _, goal, goal_at, receive, send, peer, *_]:
             peer, token = recorder.peer(device, peer), call()
-            recorder.copy(device, peer, ((origin, index(origin_at)), (goal, index(goal_at))), (send, receive), source)
+            ends = region(device, origin, origin_at), region(device, goal, goal_at)
+            size = recorder.copied_bytes(device, *ends)
+            recorder.take(device, KernelStep("copy", source, *ends, peer, receive, send, size), in_bytes=True)
             return token
     return call()

@@ -1,7 +1,7 @@
 """Calling a function on copies of its arguments, and reading the state that it leaves in them."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -45,6 +45,10 @@ def _is_ref(leaf: Any) -> bool:
     return isinstance(leaf, jax.Ref)
 
 
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | jax.Ref | np.ndarray)
+
+
 def _read(leaf: Any) -> Any:
     if not _is_ref(leaf):
         return leaf
@@ -59,7 +63,7 @@ def arrays_in(args: tuple) -> dict[str, Any]:
     """Every array among the arguments, by a name such as "args[0].linear.kernel". A Ref gives its value."""
     found = {}
     for (_, first, *rest), leaf in jax.tree.leaves_with_path(_split(args)[0]):
-        if _is_ref(leaf) or isinstance(leaf, jax.Array | np.ndarray):
+        if _is_array(leaf):
             keys = [entry.key for entry in rest if hasattr(entry, "key")]
             found[first.key + "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)] = _read(leaf)
     return found
@@ -151,26 +155,35 @@ def run_on_one_device(fn: Callable, args: tuple, change: Change | None = None, c
         return call(fn, _rebuilt(args, with_its_spec))
 
 
+def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The arrays in a pytree, and a function that gives the tree with others in their place."""
+    leaves, outline = jax.tree.flatten(tree)
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
+
+    def refill(others: Sequence[Any]) -> Any:
+        given = dict(enumerate(leaves)) | dict(zip(arrays, others, strict=True))
+        return jax.tree.unflatten(outline, given.values())
+
+    return list(arrays.values()), refill
+
+
 def of_arrays(fn: Callable, args: tuple) -> tuple[Callable[..., list[Any]], list[Any], list[int | str]]:
     """`fn` as a function of just the arrays in `args`, those arrays, and the names of its results once it is traced.
 
     It returns the arrays of the result, named by position, and those that are left in the arguments.
     """
     tree, merge = _split(args)
-    outline: Any
-    leaves, outline = jax.tree.flatten(tree)
-    traced = [i for i, leaf in enumerate(leaves) if _is_ref(leaf) or isinstance(leaf, jax.Array | np.ndarray)]
+    arrays, refill = split_arrays(tree)
     names: list[int | str] = []
 
     def outputs(*tracers: Any) -> list[Any]:
-        given = dict(enumerate(leaves)) | dict(zip(traced, tracers, strict=True))
-        copies = merge(outline.unflatten(given.values()))
+        copies = merge(refill(tracers))
         found: dict[Any, Any] = dict(enumerate(map(_read, jax.tree.leaves(fn(*copies)))))
         found = {name: leaf for name, leaf in (found | arrays_in(copies)).items() if isinstance(leaf, jax.Array)}
         names[:] = found
         return list(found.values())
 
-    return outputs, [leaves[i] for i in traced], names
+    return outputs, arrays, names
 
 
 def roundings(fn: Callable, args: tuple, matmul: float) -> dict[int | str, float]:

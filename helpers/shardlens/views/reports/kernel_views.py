@@ -1,28 +1,143 @@
-"""A kernel's launch as a picture: a column for each device, with time running downwards."""
+"""A kernel's launch: its steps and faults in words, and a picture of them. Devices are named by their ids."""
 
+import linecache
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
-from shardlens.model.kernel_launch import Faults, Launch, StepPlace
-from shardlens.model.units import plural
+from shardlens.model.kernel_launch import (
+    UNKNOWN_LINE,
+    Access,
+    BufferRegion,
+    Faults,
+    KernelStep,
+    Launch,
+    Race,
+    StepPlace,
+)
+from shardlens.model.units import format_bytes, listed, plural, printable
 from shardlens.views.drawing import palette
 from shardlens.views.drawing.canvas import WIDTH, Box, Canvas, column, words
 from shardlens.views.drawing.fonts import wrap
 from shardlens.views.drawing.picture import Picture
-from shardlens.views.reports.kernels.kernel_text import describe
 
 _MAX_DEVICES = 8
 _MAX_ROWS = 32
 _MAX_FAULTS = 4
+_MAX_NAMED = 8
 _WIDEST_BOX = 250.0
 _OUTER_LANE = 14
 _SIZE = 11.0
 _PITCH = 14
+_BARRIER = "Put a barrier first, in which each device signals every device that will write to it."
 _SOUND = "No race, no deadlock, and every semaphore ends at zero."
 _KEY = (
     "Time runs downwards, and only the order within a column is fixed. An arrow goes from a signal (dashed) or a "
     "copy (solid) to the wait that uses it up."
 )
+
+
+def _describe(launch: Launch, place: StepPlace) -> str:
+    """A few words, such as "copy x_ref to inbox on device 3"."""
+    step = launch.step(place)
+    there = "" if step.peer in (None, place.device) else f" on device {launch.device_ids[step.peer or 0]}"
+    if step.kind == "wait":
+        return f"wait for {_amount(launch, step.semaphore, step.amount)} on {_semaphore(launch, step.semaphore)}"
+    if step.kind == "signal":
+        amount = "" if step.amount == 1 else f", by {step.amount}"
+        return f"signal {_semaphore(launch, step.semaphore)}{there}{amount}"
+    if step.kind == "copy" and there and step.region == step.destination:
+        return f"copy {_region(launch, step.region)} to{there.removeprefix(' on')}"
+    if step.kind == "copy":
+        return f"copy {_region(launch, step.region)} to {_region(launch, step.destination)}{there}"
+    return f"{step.kind} {_region(launch, step.region)}"
+
+
+def races(launch: Launch, faults: Faults) -> list[Race]:
+    """Describe a launch's races. Conflicts between the same two lines are one race."""
+    owners = defaultdict(set)
+    for copy, other in faults.conflicts:
+        buffer = _region(launch, BufferRegion(copy.region.buffer))
+        if launch.step(other.place).kind == "allocate":
+            told = f"{_use(launch, copy)} can come before the device has set that memory aside. {_BARRIER}"
+        else:
+            first, second = (_use(launch, each) for each in ((copy, other) if copy.writes else (other, copy)))
+            second = "another from the same line" if first == second else second
+            told = f"{first} and {second} can happen in either order."
+        owners[buffer, told].add(launch.device_ids[copy.owner])
+    for step in map(launch.step, faults.early):
+        told = f"the signal{_code(step, ' at ')} can come before the device has entered the kernel. {_BARRIER}"
+        owners[_semaphore(launch, step.semaphore), told].add(launch.device_ids[step.peer or 0])
+    return [
+        Race(buffer, tuple(sorted(ids)), f"Race for {buffer} on {_devices(ids)}: {told}")
+        for (buffer, told), ids in owners.items()
+    ]
+
+
+def deadlock(launch: Launch, faults: Faults) -> str | None:
+    if not faults.stuck:
+        return None
+    waiters = defaultdict(list)
+    for place, held in faults.stuck.items():
+        step, wanted = launch.step(place), _describe(launch, place).removeprefix("wait ")
+        what = f"{wanted}, which holds {_amount(launch, step.semaphore, held)}{_code(step, ', at ')}"
+        waiters[what].append(launch.device_ids[place.device])
+    sentences = [f"{_subject(ids, 'waits', 'wait')} {what}." for what, ids in waiters.items()]
+    if finished := set(launch.device_ids).difference(*waiters.values()):
+        sentences.append(f"{_subject(finished, 'has', 'have')} finished.")
+    return f"Deadlock. {' '.join(sentences)} Nothing more will arrive."
+
+
+def leftovers(launch: Launch, faults: Faults) -> list[str]:
+    holders = defaultdict(list)
+    for (device, semaphore), amount in faults.leftovers.items():
+        holders[_semaphore(launch, semaphore), _amount(launch, semaphore, amount)].append(launch.device_ids[device])
+    return [
+        f"Left over: {name} ends at {amount} on {_devices(ids)}. A semaphore must end at zero, so a wait is missing "
+        "or too much was sent."
+        for (name, amount), ids in holders.items()
+    ]
+
+
+def _use(launch: Launch, access: Access) -> str:
+    step, verb = launch.step(access.place), "write" if access.writes else "read"
+    if step.kind == "copy":
+        return f"the {verb} by the copy{_code(step, ' started at ')}"
+    if step.source is None:
+        return f"Pallas's own {verb}, as it {'fetches an input' if access.writes else 'stores the result'},"
+    return f"the {verb}{_code(step, ' at ')}"
+
+
+def _code(step: KernelStep, lead: str) -> str:
+    if step.source is None or step.source == UNKNOWN_LINE:
+        return ""
+    code = linecache.getline(step.source.file, step.source.line).partition("  #")[0].strip()
+    return f"{lead}{step.source}" + (f" (`{printable(code)}`)" if code else "")
+
+
+def _devices(ids: Collection[int]) -> str:
+    return f"{'device' if len(ids) == 1 else 'devices'} {listed(map(str, sorted(ids)), _MAX_NAMED)}"
+
+
+def _subject(ids: Collection[int], verb: str, plural_verb: str) -> str:
+    return f"{_devices(ids).capitalize()} {verb if len(ids) == 1 else plural_verb}"
+
+
+def _semaphore(launch: Launch, semaphore: int | None) -> str:
+    return launch.semaphores.get(semaphore, "a semaphore")
+
+
+def _amount(launch: Launch, semaphore: int | None, amount: int) -> str:
+    return format_bytes(amount) if semaphore in launch.byte_semaphores else str(amount)
+
+
+def _region(launch: Launch, region: BufferRegion | None) -> str:
+    def spelt(part: int | range) -> str:
+        return str(part) if isinstance(part, int) else f"{part.start}:{part.stop}:{part.step}".removesuffix(":1")
+
+    assert region
+    index = ", ".join(map(spelt, region.index))
+    return launch.buffers.get(region.buffer, "a buffer") + (f"[{index}]" if index else "")
 
 
 def draw_kernel(
@@ -33,11 +148,11 @@ def draw_kernel(
     sentences: Sequence[str],
     note: str,
 ) -> Picture:
+    """A column for each device, with time running downwards, under the faults' `sentences`."""
     marks = dict.fromkeys(faults.racing, "race") | dict.fromkeys(faults.stuck, "stuck")
     devices, rows, cuts = _window(launch, row_of, marks)
     labels = {
-        place: describe(launch, place.device, launch.steps[place.device][place.number])
-        + (f" ({marks[place]})" if place in marks else "")
+        place: _describe(launch, place) + (f" ({marks[place]})" if place in marks else "")
         for place in sorted(row_of)
         if place.device in devices and row_of[place] in rows
     }
@@ -112,7 +227,7 @@ def _chart(
     for start, end in drawn:
         _arrow(canvas, launch, start, boxes[start], boxes[end], gap)
     for place, box in boxes.items():
-        id_, kind = launch.device_ids[place.device], launch.steps[place.device][place.number].kind
+        id_, kind = launch.device_ids[place.device], launch.step(place).kind
         fill = {"copy": palette.device_tint(id_), "wait": palette.PANEL}.get(kind, palette.PAPER)
         stroke = palette.device_colour(id_) if kind in ("copy", "signal") else palette.RULE
         stroke, ink, line = (palette.ALERT, palette.ALERT, 2) if place in marks else (stroke, palette.INK, 1)
@@ -127,7 +242,7 @@ def _chart(
 def _arrow(canvas: Canvas, launch: Launch, place: StepPlace, start: Box, end: Box, gap: float) -> None:
     """Through the gaps between rows and columns, so that it crosses no box."""
     colour = palette.device_colour(launch.device_ids[place.device])
-    dashed = launch.steps[place.device][place.number].kind == "signal"
+    dashed = launch.step(place).kind == "signal"
     way = 1 if end.x > start.x else -1
     far = abs(end.x - start.x) > start.width + gap + 1
     x, level = start.centre[0] + way * start.width / 4, start.bottom + (26 if far else 9 if way > 0 else 17)

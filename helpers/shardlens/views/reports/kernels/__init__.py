@@ -1,1 +1,0 @@
-"""A Pallas kernel's launch, in words and as a picture."""
