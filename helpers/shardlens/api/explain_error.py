@@ -1,6 +1,5 @@
 """`explain`: one of JAX's errors in plain words, with its line, its operands and its fixes."""
 
-import ast
 import linecache
 import sys
 from collections.abc import Sequence
@@ -19,8 +18,7 @@ from shardlens.model.known_errors import KnownError, recognise
 from shardlens.model.source import Source, is_library
 from shardlens.model.topology import Target
 from shardlens.model.units import format_bytes
-from shardlens.runtime.observe.failed_expression import FailedExpression
-from shardlens.runtime.observe.rewrites import rewritten
+from shardlens.runtime.observe.failed_expression import FailedExpression, failed_expression, rewritten
 from shardlens.runtime.observe.shards import layout_of
 from shardlens.views.arrays.placement_picture import draw_placements
 from shardlens.views.drawing.document import Block, Code, Paragraph, Row, Table, to_html, to_text
@@ -94,20 +92,14 @@ def explain(error: BaseException | None = None, *, target: str | None = None) ->
         with ExitStack() as stack:
             with suppress(ValueError):  # The mesh cannot be put aside while JAX traces.
                 stack.enter_context(jax.set_mesh(None))
-            if failed := _replayed(step, error):
+            if failed := failed_expression(step, error):
                 picture = _draw(failed)
                 rows, compiler = _tried(failed, known, target)
+    fixes = tuple(row.code for row in rows) or known.fixes
+    below: list[Block] = [Paragraph("Put your own names into the one that fits.", "Fixes."), *map(Code, fixes)]
     if rows:
-        fixes = tuple(row.code for row in rows)
-        below: list[Block] = [
-            Paragraph(
-                f"Each replaces the failing expression, with its mesh set. Traffic is from {compiler}.", "Fixes."
-            ),
-            Table(("", "Result", "Sent per device"), rows),
-        ]
-    else:
-        fixes = known.fixes
-        below = [Paragraph("Put your own names into the one that fits.", "Fixes."), *map(Code, fixes)]
+        how = f"Each replaces the failing expression, with its mesh set. Traffic is from {compiler}."
+        below = [Paragraph(how, "Fixes."), Table(("", "Result", "Sent per device"), rows)]
     return Explanation(known.cause, fixes, known.lesson, source, above, picture, below)
 
 
@@ -128,30 +120,14 @@ def _users_step(error: BaseException) -> TracebackType | None:
     return found
 
 
-def _replayed(step: TracebackType, error: BaseException) -> FailedExpression | None:
-    """The failing expression, if it fails again in the same way: its variables may have changed since."""
-    try:
-        failed = FailedExpression(step)
-    except Exception:  # It calls the user's code, its source is gone, or a name in it is.
-        return None
-    try:
-        failed.trace(ast.unparse(failed.template))
-    except Exception as again:
-        # A slice is another operation when it is traced, so there the error must name the operands' types.
-        named = recognise(again) and all(str(jax.typeof(shaped)) in str(error) for shaped in failed.shapes)
-        if (named or str(again) == str(error)) and failed.operands and not failed.mesh.manual_axes:
-            return failed
-    return None
-
-
 def _draw(failed: FailedExpression) -> Picture | None:
     def placed(shaped: Any) -> Any:
         mesh = shaped.sharding and failed.real_mesh
         return shaped.update(sharding=jax.NamedSharding(mesh, shaped.sharding.spec)) if mesh else shaped
 
     with suppress(ShardlensError):  # The mesh is too large to draw.
-        operands = list(failed.operands.values())[:4]
-        return draw_placements({ast.unparse(each.source): layout_of(placed(each.shape)) for each in operands})
+        names = list(failed.shapes)[:4]
+        return draw_placements({failed.sources[name]: layout_of(placed(failed.shapes[name])) for name in names})
     return None
 
 
@@ -163,7 +139,7 @@ def _tried(failed: FailedExpression, known: KnownError, target: str | None) -> t
         reports: list[tuple[Any, str, Any]] = []
         for code, result in codes:
             try:
-                reports.append((inspect(failed.function(code), *failed.shapes, target=target), code, result))
+                reports.append((inspect(failed.function(code), *failed.shapes.values(), target=target), code, result))
             except Exception as error:
                 refusal = error
         reports.sort(key=lambda each: each[0].sent_bytes or 0)
