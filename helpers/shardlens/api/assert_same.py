@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shardlens.analysis.values.array_differences import difference, largest, wrong_places
+from shardlens.analysis.values.array_differences import differ, difference, largest, wrong_places
 from shardlens.analysis.values.tolerance import (
     BFLOAT16,
     NOISE_MARGIN,
@@ -84,9 +84,10 @@ def assert_same(
     stateful_call.check_has_values(args)
     call = sharded, args, compat.ambient_mesh()
     sharded, reference = map(compat.retraced_once, (sharded, reference))  # A helper or a global may have changed.
-    found = stateful_call.run_as_placed(sharded, args)
+    run_reference = partial(stateful_call.on_one_device, partial(stateful_call.call, reference), args)
+    found = stateful_call.call(sharded, stateful_call.placed_copies(args))
     try:
-        right = stateful_call.run_on_one_device(reference, args)
+        right = run_reference()
     except Exception as error:
         error.add_note("The reference raised this. It runs on one device, so it may use no other mesh or placed array.")
         raise
@@ -103,7 +104,7 @@ def assert_same(
         leaves = _leaves(found, right, given, rtol, atol)
         if rtol is None and (unsure := [leaf for leaf in leaves if leaf.tolerance and leaf.is_wrong()]):
             _find_precisions(unsure, sharded, reference, args, given)
-            _measure_rounding(unsure, reference, args, given)
+            _measure_rounding(unsure, run_reference, given)
         meshes = _meshes([*jax.tree.leaves(found), *given.values()])
         faults = [printable(leaf.fault(meshes)) for leaf in leaves if leaf.is_wrong()]
     if faults:
@@ -151,7 +152,7 @@ def _leaves(
         raise NotSameError(printable(f"Only one of the functions leaves `{extra[0]}` in its arguments."))
     for name in (name for name in found.state if name in right.state):
         changed = [
-            name not in before or not _equal(host_values.whole(each.state[name]), before[name])
+            name not in before or differ(host_values.whole(each.state[name]), before[name], 0)
             for each in (found, right)
         ]
         # NumPy code often works in place on its way to a result, where JAX code cannot.
@@ -159,10 +160,6 @@ def _leaves(
             names[name] = f"`{name}` after the call"
     ours, theirs = _by_key(found), _by_key(right)
     return [_Leaf(key, name, ours[key], theirs[key], before, rtol, atol) for key, name in names.items()]
-
-
-def _equal(one: np.ndarray, other: np.ndarray) -> bool:
-    return one.shape == other.shape and not wrong_places(one, other, 0).any()
 
 
 class _Leaf:
@@ -196,13 +193,13 @@ class _Leaf:
         return self.tolerance.slack(self.found) if self.tolerance else np.zeros(self.right.shape)
 
     def _wrong_devices(self, slack: np.ndarray) -> list[Any]:
-        return [device for device, at, part in self.parts if _differ(part, self.right[at], slack[at])]
+        return [device for device, at, part in self.parts if differ(part, self.right[at], slack[at])]
 
     def is_wrong(self) -> bool:
         if not self.is_numeric or self.found.shape != self.right.shape:
             return not np.array_equal(self.found, self.right)
         slack = self._slack()
-        return bool(self._wrong_devices(slack)) if self.parts else _differ(self.found, self.right, slack)
+        return bool(self._wrong_devices(slack)) if self.parts else differ(self.found, self.right, slack)
 
     def is_nearly_right(self) -> bool:
         return bool(wrong_places(self.found, self.right, self._slack()).sum() <= 1 + self.right.size // 100)
@@ -219,7 +216,7 @@ class _Leaf:
         for part in self.parts:
             copies[str(part[1])].append(part)
         for (first, index, values), *others in copies.values():
-            if other := next((part for part in others if _differ(part[2], values, slack[index])), None):
+            if other := next((part for part in others if differ(part[2], values, slack[index])), None):
                 held = {first: values} | {device: part for device, _, part in others}
                 return (
                     f"{self.name} is marked as replicated, but its copies on devices {first.id} and {other[0].id} "
@@ -233,7 +230,7 @@ class _Leaf:
         """In terms of the update, where that tells more."""
         if self.tolerance is None or (old := self.tolerance.old) is None:
             return difference(self.found, self.right, slack, axes_of)
-        if not _differ(self.found, old, 0):
+        if not differ(self.found, old, 0):
             return f"is still the old value of `{self.updates}`, which the reference updates."
         plain = difference(self.found, self.right, slack, axes_of)
         scaled = plain and " times too " in plain and ", each " not in plain
@@ -255,7 +252,7 @@ class _Leaf:
             group = next(group for group in groups if next(iter(copies)) in group)
             held = [copies[device] for device in group if device in copies]
             for collective, reduce in _COLLECTIVES.items():
-                if _differ(held[0], right, slack) and not _differ(reduce(held, axis=0), right, slack):
+                if differ(held[0], right, slack) and not differ(reduce(held, axis=0), right, slack):
                     return f" A {collective} over {' and '.join(map(str, axes))} would make it right."
         return " A shard_map with check_vma=False allows that."
 
@@ -267,7 +264,7 @@ class _Leaf:
         def holds(group: list[Any], reduce: Callable) -> bool:
             right, allowed = (reduce([whole[at[device]] for device in group], axis=0) for whole in (self.right, slack))
             apart = len({str(at[device]) for device in group}) == len(group)
-            return apart and not any(_differ(held[device], right, allowed) for device in group)
+            return apart and not any(differ(held[device], right, allowed) for device in group)
 
         telling = self.found.any() and wrong_places(self.found, self.right, slack).mean() >= 0.25
         for axes, groups in self._groups() if telling else ():
@@ -295,10 +292,6 @@ class _Leaf:
         )
 
 
-def _differ(found: np.ndarray, right: np.ndarray, slack: Any) -> bool:
-    return bool(wrong_places(np.asarray(found), np.asarray(right), slack).any())
-
-
 def _find_precisions(
     leaves: Sequence[_Leaf], sharded: Callable, reference: Callable, args: tuple, given: dict[str, Any]
 ) -> None:
@@ -310,12 +303,11 @@ def _find_precisions(
     on_chip = any(device.platform != "cpu" for leaf in leaves for device, _, _ in leaf.parts)
     matmul = BFLOAT16 * on_chip  # A chip may multiply float32 matrices with the 8 significant bits of bfloat16.
     coarsest = max([matmul, *map(_epsilon, given.values())])
-    trace = partial(stateful_call.roundings, matmul=matmul)
     ours, theirs = {}, {}
     with suppress(Exception):  # Not all that runs can be traced. Then the arguments' dtypes are the guide.
-        ours = stateful_call.run_as_placed(sharded, args, call=trace)
+        ours = stateful_call.roundings(sharded, stateful_call.placed_copies(args), matmul)
     with suppress(Exception):
-        theirs = stateful_call.run_on_one_device(reference, args, call=trace)
+        theirs = stateful_call.on_one_device(partial(stateful_call.roundings, reference, matmul=matmul), args)
     for leaf in leaves:
         assert leaf.tolerance
         inside = max(theirs.get(leaf.key, coarsest), min(ours.get(leaf.key, coarsest), coarsest))
@@ -335,7 +327,7 @@ def _nudged(values: np.ndarray, dtype: Any, *, run: int, sizes: dict[float, floa
     return host_values.numbers(np.where(np.abs(moved) <= float(jnp.finfo(dtype).max), moved, values).astype(dtype))
 
 
-def _measure_rounding(leaves: Sequence[_Leaf], reference: Callable, args: tuple, given: dict[str, Any]) -> None:
+def _measure_rounding(leaves: Sequence[_Leaf], run_reference: Callable, given: dict[str, Any]) -> None:
     """Widen each tolerance by how far the reference moves when its arguments change as by rounding.
 
     That shows where sums cancel, where errors grow, and where a value may flip, such as a ReLU's input near zero.
@@ -348,7 +340,7 @@ def _measure_rounding(leaves: Sequence[_Leaf], reference: Callable, args: tuple,
     def rerun(change: stateful_call.Change | None) -> Iterator[tuple[_Leaf, np.ndarray]]:
         again = {}
         with suppress(Exception), warnings.catch_warnings(action="ignore"):  # It may refuse changed arguments.
-            again = _by_key(stateful_call.run_on_one_device(reference, args, change))
+            again = _by_key(run_reference(change))
         for leaf in leaves:
             if leaf.key in again and np.shape(again[leaf.key]) == leaf.right.shape:
                 yield leaf, host_values.whole(again[leaf.key])

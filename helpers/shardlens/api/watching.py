@@ -34,9 +34,6 @@ from shardlens.views.drawing.live_or_still import WIDGET_VIEW, LiveOrStill
 from shardlens.views.drawing.picture import Picture
 
 _OPTIMIZATIONS = "jax_disable_most_optimizations"
-_ON_CPU = (
-    "The steps ran on CPU devices that stand in for your chips, with the CPU's compiler. The result is the chips'."
-)
 
 
 class WatchedRun(LiveOrStill, Displayed):
@@ -132,12 +129,12 @@ def watch(fn: Callable[..., Any] | None = None, /, *args: Any, timeout: float = 
             if result is not None:
                 return WatchedRun(result.open(), log.open())
         return WatchedRun(_plain_call(fn, args), log.open())  # It is known to end by now.
-    stateful_call.run_as_placed(fn, args, trace_call)  # Raised here, the error has the user's lines in its traceback.
+    trace_call(fn, args)  # Raised here, the error has the user's lines in its traceback.
     raise raised
 
 
 def _plain_call(fn: Callable[..., Any], args: tuple) -> Any:
-    return stateful_call.run_as_placed(compat.retraced_once(fn), args).result
+    return stateful_call.call(compat.retraced_once(fn), stateful_call.placed_copies(args)).result
 
 
 def _watch_here(
@@ -146,7 +143,7 @@ def _watch_here(
     """The steps, and the result if it can be sent back."""
     with jax.set_mesh(mesh):
         try:
-            traced = stateful_call.run_as_placed(fn, args, trace_call)
+            traced = trace_call(fn, args)
         except Exception as error:
             _plain_call(fn, args)
             said = str(error).strip().partition("\n")[0]
@@ -154,9 +151,9 @@ def _watch_here(
                 f"sl.watch traces the function as jax.jit does, and this one runs only eagerly ({said:.200}). "
                 "Watch the part of it that can be jitted, with no jax.set_mesh and no `if` on an array's value."
             ) from None
-        log = StepRecorder(*traced).record(name_of(fn), _partition, ids=not on_cpu)
+        log = StepRecorder(*traced).record(name_of(fn), _partition, on_cpu=on_cpu)
         if not on_cpu:
-            return Pickled.of(StepLog(log.name, log.steps, log.lines, (*log.notes, _ON_CPU))), None
+            return Pickled.of(log), None
         usual = jax.config.values[_OPTIMIZATIONS]
         jax.config.update(_OPTIMIZATIONS, unoptimized)  # They can change a result's last bits.
         try:

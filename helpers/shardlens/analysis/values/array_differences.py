@@ -25,6 +25,10 @@ def wrong_places(found: np.ndarray, right: np.ndarray, slack: Slack) -> np.ndarr
         return np.asarray(unequal & ~(np.abs(found - right) <= slack))
 
 
+def differ(found: np.ndarray, right: np.ndarray, slack: Slack) -> bool:
+    return found.shape != right.shape or bool(wrong_places(found, right, slack).any())
+
+
 def difference(
     found: np.ndarray,
     right: np.ndarray,
@@ -60,7 +64,7 @@ def difference(
         if everywhere:
             return f"has {what}, {how}: {example}"
     order = np.argsort(right, axis=None)
-    if wrong.sum() > 1 and not wrong_places(np.sort(found, axis=None), right.flat[order], slack.flat[order]).any():
+    if wrong.sum() > 1 and not differ(np.sort(found, axis=None), right.flat[order], slack.flat[order]):
         return f"has {what}, the right numbers in the wrong places: {example}"
     return f"has {what}, {count}: {example}"
 
@@ -82,6 +86,6 @@ def _ratio(found: np.ndarray, right: np.ndarray, slack: np.ndarray) -> float | N
     # Any two single numbers have a ratio; it is a clue only if it is whole.
     whole = round(factor) if ratio > 1 else 1 / round(factor)
     for each in (whole, ratio) if right.size > 1 else (whole,):
-        if not wrong_places(found / each, right, slack + 1e-12 * np.abs(np.where(finite, right, 0))).any():
+        if not differ(found / each, right, slack + 1e-12 * np.abs(np.where(finite, right, 0))):
             return round(each, 12) if each > 1 else each
     return None

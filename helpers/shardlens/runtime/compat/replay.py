@@ -1,10 +1,12 @@
-"""Trace a jaxpr again, through its calls, loops, branches and shard_maps, and show each operation to a visitor."""
+"""Trace a jaxpr again, through its calls, loops, branches and shard_maps, and show each operation to a subclass."""
 
+import math
+from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial, wraps
+from functools import partial, partialmethod, wraps
 from types import FunctionType
 from typing import Any
 from unittest.mock import patch
@@ -44,34 +46,53 @@ class ReplayPoint:
     checks_vma: bool = True
     shown: bool = True
     seen: ChainMap[int, Any] = field(default_factory=ChainMap)
-    """For the visitor's notes on tracers, by id. A note lasts to the end of the body that it was made in."""
+    """For the subclass's notes on tracers, by id. A note lasts to the end of the body that it was made in."""
 
     @property
     def scope(self) -> str:
         return SCOPE + "_".join(str(part) for part in self.path if part != LOOP)
 
+    def times_shown(self, keep: int) -> int:
+        """At most, with `keep` iterations at each end of every loop, and a while's last test."""
+        return math.prod(2 * keep + 1 if length is None else min(length, 2 * keep) for length in self.lengths)
+
     def inside(self, *parts: int, **changes: Any) -> "ReplayPoint":
         return replace(self, path=(*self.path, *parts), seen=self.seen.new_child(), **changes)
 
 
-class Replay:
-    """Of each loop it shows the first `keep` iterations and the last `keep`, or all of them."""
+class Replay(ABC):
+    """A jaxpr with its arguments, which can be traced again any number of times."""
 
-    def __init__(self, keep: int | None, used: set[Any]) -> None:
-        self.keep, self._used = keep, used
+    @private_api
+    def __init__(self, jaxpr: Any, arrays: list[Any]) -> None:
+        from jax._src.interpreters.partial_eval import dce_jaxpr
 
+        # As arguments, the arrays that a plain function closes over keep their shardings, as they do when it is called.
+        self._jaxpr, self.args = jaxpr, (list(jaxpr.consts), arrays)
+        left, _ = dce_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), [True] * len(jaxpr.out_avals))
+        self._used = {variable for equation in _equations(left) for variable in equation.outvars}
+        self.keep: int | None = None
+        """Of each loop, the first `keep` iterations and the last `keep` are shown; with None, all of them."""
+
+    def jitted(self, *, shown: bool = True) -> Any:
+        """A new replay, as a jitted function of `self.args`."""
+
+        def replay(constants: list[Any], arrays: list[Any]) -> list[Any]:
+            return self.run(self._jaxpr, arrays, ReplayPoint(shown=shown), constants)
+
+        return jax.jit(replay, keep_unused=True)
+
+    @abstractmethod
     def look(self, at: ReplayPoint, value: Any, slot: int) -> Any:
         """Called where each operand and result is in scope. What it returns is passed to `visit`."""
-        raise NotImplementedError
 
-    def visit(
-        self, at: ReplayPoint, name: str, params: dict[str, Any], operands: list[Any], results: list[Any]
-    ) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def visit(self, at: ReplayPoint, name: str, params: dict[str, Any], operands: list, results: list) -> None:
+        """Called after each operation."""
 
-    def counted(self, at: ReplayPoint, iterations: Any, repeatable: bool) -> None:
+    @abstractmethod
+    def counted(self, iterations: Any, repeatable: bool) -> None:
         """Called after a `while_loop`."""
-        raise NotImplementedError
 
     @private_api
     def run(self, jaxpr: Any, args: Sequence[Any], at: ReplayPoint, constants: Sequence[Any] = ()) -> list[Any]:
@@ -221,7 +242,7 @@ class Replay:
         counts = at.shown and self.keep is not None and repeatable
         tests, _, last = loop(at, loop(replace(at, shown=False), None)[0] - 1 if counts else np.int32(_FOREVER))
         if at.shown:
-            self.counted(at, tests - 1, repeatable)
+            self.counted(tests - 1, repeatable)
         return last
 
 
@@ -251,33 +272,19 @@ def lines_of_custom_rules() -> Iterator[None]:
 
         return wrapper
 
-    def calling(real: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda function, *args, **kwargs: real(twin_of(function), *args, **kwargs)
+    def is_users(rule: Any) -> bool:
+        return isinstance(rule, FunctionType) and not is_library(rule.__code__.co_filename)
 
-    def twin_of(function: Any) -> Any:
+    def call_twin(function: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         twin = object.__new__(type(function))
         for name, rule in vars(function).items():
-            own = (
-                name in ("fwd", "bwd", "jvp")
-                and isinstance(rule, FunctionType)
-                and not is_library(rule.__code__.co_filename)
-            )
-            vars(twin)[name] = with_own_lines(rule) if own else rule
-        return twin
+            vars(twin)[name] = with_own_lines(rule) if name in ("fwd", "bwd", "jvp") and is_users(rule) else rule
+        return call(twin, *args, **kwargs)
 
     with ExitStack() as patches:
         for kind in (jax.custom_jvp, jax.custom_vjp):
-            patches.enter_context(patch.object(kind, "__call__", calling(kind.__call__)))
+            patches.enter_context(patch.object(kind, "__call__", partialmethod(call_twin, kind.__call__)))
         yield
-
-
-@private_api
-def used_variables(jaxpr: Any) -> set[Any]:
-    """Those that are left, at any depth, once JAX has dropped what no result depends on."""
-    from jax._src.interpreters import partial_eval
-
-    left, _ = partial_eval.dce_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), [True] * len(jaxpr.out_avals))
-    return {variable for equation in _equations(left) for variable in equation.outvars}
 
 
 @private_api

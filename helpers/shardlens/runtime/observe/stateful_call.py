@@ -12,6 +12,7 @@ from shardlens.runtime import compat
 from shardlens.runtime.observe.host_values import is_key, is_unreduced, numbers, whole
 from shardlens.runtime.observe.shards import check_alive
 
+_ARRAYS = (jax.Array, jax.Ref, np.ndarray)
 Change = Callable[[np.ndarray, Any], np.ndarray]
 """Takes the values of a floating-point argument and its dtype, and gives the values to use in their place."""
 
@@ -30,27 +31,20 @@ def _split(args: tuple) -> tuple[Any, Callable[[Any], tuple]]:
         return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
 
     paths, outline = jax.tree.flatten_with_path(args, is_leaf=is_node)
-    nodes = {f"args{jax.tree_util.keystr(path)}": leaf for path, leaf in paths if is_node(leaf)}
-    others = {f"args{jax.tree_util.keystr(path)}": leaf for path, leaf in paths if not is_node(leaf)}
+    named = {f"args{jax.tree_util.keystr(path)}": leaf for path, leaf in paths}
+    nodes = {name: leaf for name, leaf in named.items() if is_node(leaf)}
+    others = {name: leaf for name, leaf in named.items() if name not in nodes}
     graph, state = nnx.split(nodes) if nodes else (None, {})
 
     def merge(tree: Any) -> tuple:
         leaves = tree[0] | (nnx.merge(graph, tree[1]) if nodes else {})
-        return jax.tree.unflatten(outline, [leaves[f"args{jax.tree_util.keystr(path)}"] for path, _ in paths])
+        return jax.tree.unflatten(outline, [leaves[name] for name in named])
 
     return (others, state), merge
 
 
-def _is_ref(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Ref)
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | jax.Ref | np.ndarray)
-
-
 def _read(leaf: Any) -> Any:
-    if not _is_ref(leaf):
+    if not isinstance(leaf, jax.Ref):
         return leaf
     mesh = getattr(getattr(leaf, "sharding", None), "mesh", None)
     if isinstance(leaf, jax.core.Tracer) or mesh == compat.ambient_mesh():
@@ -63,7 +57,7 @@ def arrays_in(args: tuple) -> dict[str, Any]:
     """Every array among the arguments, by a name such as "args[0].linear.kernel". A Ref gives its value."""
     found = {}
     for (_, first, *rest), leaf in jax.tree.leaves_with_path(_split(args)[0]):
-        if _is_array(leaf):
+        if isinstance(leaf, _ARRAYS):
             keys = [entry.key for entry in rest if hasattr(entry, "key")]
             found[first.key + "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)] = _read(leaf)
     return found
@@ -75,7 +69,7 @@ def check_has_values(args: tuple) -> None:
             raise ShardlensError(
                 "An argument has only a shape, and no values to run on. Pass real arrays, outside jit."
             )
-        if isinstance(leaf, jax.Array) and not _is_ref(leaf):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.Ref):
             check_alive(leaf)
             if not leaf.is_fully_addressable:
                 raise ShardlensError(
@@ -88,41 +82,38 @@ def _rebuilt(args: tuple, copy: Callable[[Any], Any]) -> tuple:
     mutable: dict[int, Any] = {}
 
     def replaced(leaf: Any) -> Any:
-        if not (_is_ref(leaf) or isinstance(leaf, np.ndarray)):
+        if not isinstance(leaf, jax.Ref | np.ndarray):
             return copy(leaf) if isinstance(leaf, jax.Array) else leaf
         if id(leaf) not in mutable:
-            mutable[id(leaf)] = jax.new_ref(copy(_read(leaf))) if _is_ref(leaf) else copy(leaf)
+            mutable[id(leaf)] = jax.new_ref(copy(_read(leaf))) if isinstance(leaf, jax.Ref) else copy(leaf)
         return mutable[id(leaf)]
 
     tree, merge = _split(args)
     return merge(jax.tree.map(replaced, tree))
 
 
-def _call(fn: Callable, args: tuple) -> CallOutcome:
+def call(fn: Callable, args: tuple) -> CallOutcome:
+    """Call `fn`, which may donate or change `args`, and read what it leaves in them."""
     # One at a time: CPU devices that share few cores can starve each other if programs overlap.
     result = jax.block_until_ready(jax.tree.map(_read, fn(*args)))
     state = arrays_in(args).items()
     return CallOutcome(result, {name: a for name, a in state if isinstance(a, np.ndarray) or not a.is_deleted()})
 
 
-Runner = Callable[[Callable, tuple], Any]
-
-
-def run_as_placed(fn: Callable, args: tuple, call: Runner = _call) -> Any:
-    """Call `fn` on copies that lie where the arguments do. It may donate or change them."""
+def placed_copies(args: tuple) -> tuple:
+    """Copies of the arguments that lie where those do."""
 
     def copy(leaf: Any) -> Any:
-        return (
-            leaf.copy() if is_unreduced(leaf) or isinstance(leaf, np.ndarray) else jax.device_put(leaf, may_alias=False)
-        )
+        if is_unreduced(leaf) or isinstance(leaf, np.ndarray):
+            return leaf.copy()
+        return jax.device_put(leaf, may_alias=False)
 
     with jax.set_mesh(None):
-        copies = _rebuilt(args, copy)
-    return call(fn, copies)
+        return _rebuilt(args, copy)
 
 
-def run_on_one_device(fn: Callable, args: tuple, change: Change | None = None, call: Runner = _call) -> Any:
-    """Call `fn` on copies of the whole arguments. An ambient mesh keeps its axes, of size 1, so specs stay valid."""
+def on_one_device(run: Callable[[tuple], Any], args: tuple, change: Change | None = None) -> Any:
+    """Give `run` copies of the whole arguments. An ambient mesh keeps its axes, of size 1, so specs stay valid."""
 
     def moved(leaf: Any) -> Any:
         if is_key(leaf):
@@ -147,18 +138,18 @@ def run_on_one_device(fn: Callable, args: tuple, change: Change | None = None, c
         mesh = jax.sharding.Mesh(one, mesh.axis_names, axis_types=mesh.axis_types)
     with jax.set_mesh(mesh):
         try:
-            return call(fn, _rebuilt(args, moved))
+            return run(_rebuilt(args, moved))
         except Exception:
             if mesh is None or not mesh.explicit_axes:
                 raise
         # Plain code needs arguments with no spec. Code for Explicit axes may need their specs, as for a loop's carry.
-        return call(fn, _rebuilt(args, with_its_spec))
+        return run(_rebuilt(args, with_its_spec))
 
 
 def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """The arrays in a pytree, and a function that gives the tree with others in their place."""
     leaves, outline = jax.tree.flatten(tree)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
 
     def refill(others: Sequence[Any]) -> Any:
         given = dict(enumerate(leaves)) | dict(zip(arrays, others, strict=True))
@@ -167,7 +158,7 @@ def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     return list(arrays.values()), refill
 
 
-def of_arrays(fn: Callable, args: tuple) -> tuple[Callable[..., list[Any]], list[Any], list[int | str]]:
+def as_function_of_arrays(fn: Callable, args: tuple) -> tuple[Callable[..., list[Any]], list[Any], list[int | str]]:
     """`fn` as a function of just the arrays in `args`, those arrays, and the names of its results once it is traced.
 
     It returns the arrays of the result, named by position, and those that are left in the arguments.
@@ -188,6 +179,6 @@ def of_arrays(fn: Callable, args: tuple) -> tuple[Callable[..., list[Any]], list
 
 def roundings(fn: Callable, args: tuple, matmul: float) -> dict[int | str, float]:
     """Trace `fn` afresh, for the coarsest epsilon behind each result (by position) and each argument (by name)."""
-    outputs, arrays, names = of_arrays(fn, args)
+    outputs, arrays, names = as_function_of_arrays(fn, args)
     jaxpr = jax.make_jaxpr(outputs)(*arrays)
     return dict(zip(names, compat.coarsest_roundings(jaxpr, matmul), strict=True))

@@ -24,10 +24,9 @@ class TappedValue:
     """One array of the program, and what it held in each iteration of the loops around it."""
 
     aval: Any
+    at: ReplayPoint
     on: jax.sharding.AbstractMesh
     device_ids: tuple[int, ...]
-    lengths: tuple[int | None, ...]
-    checks_vma: bool
     tiles: tuple[tuple[int, ...], np.ndarray | None] | None = None
     """What its probe heard."""
     held: dict[tuple[int, ...], dict[int, np.ndarray]] = field(default_factory=dict)
@@ -35,6 +34,12 @@ class TappedValue:
     @cached_property
     def mesh(self) -> Mesh:
         return Mesh(tuple(map(axis_name, self.on.axis_names)), tuple(self.on.axis_sizes), self.device_ids)
+
+    @property
+    def nbytes(self) -> int:
+        """Of one iteration. Copies count once."""
+        blocks = math.prod(self.on.shape[axis] for axis in (*self.on.manual_axes, *self.spec.unreduced))
+        return blocks * self.aval.size * self.aval.dtype.itemsize
 
     @property
     def unreduced(self) -> tuple[str, ...]:
@@ -81,7 +86,7 @@ class TappedValue:
             if self.by_compiler and cut:
                 values = [None if value is None else value[at] for value, at in zip(values, indices, strict=True)]
             # With check_vma=False, as under pmap, no type tells blocks from copies. Their values do.
-            own = marks["V"] if self.checks_vma else [a for a in manual if not _alike(values, rows.get(a, ()))]
+            own = marks["V"] if self.at.checks_vma else [a for a in manual if not _alike(values, rows.get(a, ()))]
             split = tuple(axis for axis in wide if axis in cut or axis in own)
             few = drawn and 0 < layout.size <= FEW_VALUES and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
             found[iteration] = WatchedArray(

@@ -3,12 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shardlens.model.hlo.operations import PAIRWISE, SUMS, of_primitive
-from shardlens.model.mesh import Groups, Mesh
+from shardlens.model.mesh import Groups
 from shardlens.model.watched_steps import NO_SENDER, StepCollective, WatchedArray
 from shardlens.runtime.compat.replay import SCOPE, permutes_in_mesh_order
 from shardlens.runtime.observe.shards import axis_name
@@ -44,7 +44,7 @@ def added_collectives(
     for kind, groups, scope, readers, arrives_as in sent:
         around = _SCOPE.findall(scope)
         owner = maker = by_scope.get(around[-1]) if around else None
-        written = maker and written_collective(maker.name, maker.params, maker.results[0].mesh)
+        written = maker and written_by(maker)
         if written and (written.kind, set(map(frozenset, written.groups or ()))) == (kind, set(map(frozenset, groups))):
             continue
         if kind in SUMS and maker:
@@ -81,15 +81,16 @@ def _must_move(entry: WatchedOperation) -> bool:
     return any(axes != target[: len(axes)] for axes, target in zip(spec, wanted, strict=False))
 
 
-def written_collective(primitive: str, params: dict[str, Any], mesh: Mesh) -> StepCollective | None:
-    """The collective that a primitive stands for, if it does."""
-    operation, named = of_primitive(primitive), params.get("axes", params.get("axis_name"))
-    if operation.role != "collective":
+def written_by(operation: WatchedOperation) -> StepCollective | None:
+    """The collective that an operation's primitive stands for, if it does."""
+    known, params = of_primitive(operation.name), operation.params
+    if known.role != "collective":
         return None
+    named = params.get("axes", params.get("axis_name"))
     axes = tuple(axis_name(a) for a in (named if isinstance(named, tuple) else [named]) if not isinstance(a, int))
     if not axes:  # vmap has made it a sum along a dimension.
         return None
-    groups = mesh.groups_over(axes)
+    groups = operation.results[0].mesh.groups_over(axes)
     if parts := params.get("axis_index_groups"):
         groups = tuple(tuple(group[n] for n in part) for group in groups for part in parts)
     if "perm" in params:
@@ -97,12 +98,11 @@ def written_collective(primitive: str, params: dict[str, Any], mesh: Mesh) -> St
         groups = tuple((ring[a % len(ring)], ring[b % len(ring)]) for ring in rings for a, b in params["perm"])
     if "source" in params:  # A broadcast's sender comes first.
         groups = tuple((group[(n := params["source"])], *group[:n], *group[n + 1 :]) for group in groups)
-    return StepCollective(operation.opcodes[0], groups, axes)
+    return StepCollective(known.opcodes[0], groups, axes)
 
 
 def senders_of(
-    primitive: str,
-    params: dict[str, Any],
+    operation: WatchedOperation,
     collectives: Sequence[StepCollective],
     operands: Sequence[WatchedArray],
     result: WatchedArray,
@@ -114,7 +114,7 @@ def senders_of(
     groups = last.groups or ()
     peers = {b: (a,) for a, b in groups} if last.kind in PAIRWISE else {p: group for group in groups for p in group}
     if last.by_compiler:
-        if primitive not in _RESHARDS or len(operands) != 1 or not (before := operands[0].layout):
+        if operation.name not in _RESHARDS or len(operands) != 1 or not (before := operands[0].layout):
             return None
         found = []
         for position, shard in enumerate(result.shards):
@@ -123,7 +123,7 @@ def senders_of(
                 holder[operands[0].shards[other].index] = other
             found.append(holder[shard.index].copy())
         return tuple(found)
-    dim = params.get("all_gather_dimension", params.get("concat_axis"))
+    dim = operation.params.get("all_gather_dimension", operation.params.get("concat_axis"))
     if dim is None and last.kind not in ("collective-permute", "collective-broadcast"):
         return None
     found = []

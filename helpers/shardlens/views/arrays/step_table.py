@@ -1,7 +1,6 @@
 """A watched run as a table: a row for each step, with what each device held."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -45,15 +44,12 @@ def _held(array: WatchedArray) -> str:
     for position, shard in enumerate(array.shards):
         if shard.value is not None:
             holders[shard.value.tobytes(), str(shard.index)].append(position)
-
-    def entries() -> Iterator[str]:
-        for positions in holders.values():
-            ids = first_few([str(array.mesh.device_id(position)) for position in positions], _MOST_DEVICES)
-            who = "all" if 1 < len(positions) == len(array.shards) else ids.replace(" ", "")
-            yield f"{who}: {_values(np.asarray(array.shards[positions[0]].value))}"
-
-    found = list(entries())
-    return "  ".join(found[:_MOST_DEVICES] + ["…"] * (len(found) > _MOST_DEVICES))
+    entries = []
+    for positions in holders.values():
+        ids = first_few([str(array.mesh.device_id(position)) for position in positions], _MOST_DEVICES)
+        who = "all" if 1 < len(positions) == len(array.shards) else ids.replace(" ", "")
+        entries.append(f"{who}: {_values(np.asarray(array.shards[positions[0]].value))}")
+    return "  ".join(entries[:_MOST_DEVICES] + ["…"] * (len(entries) > _MOST_DEVICES))
 
 
 def _values(value: np.ndarray) -> str:
