@@ -43,7 +43,7 @@ def assert_traffic(
     found = as_report(report)
     if found is None:
         raise ShardlensError(f"assert_traffic takes a report, not {type(report).__name__}. Make one with sl.inspect.")
-    if max_bytes is not None and not (_is_amount(max_bytes) and max_bytes < math.inf):
+    if max_bytes is not None and not _is_amount(max_bytes):
         raise ShardlensError(f"max_bytes is a finite number, not below 0, or None for no limit. Got {max_bytes!r:.60}.")
     if allow_findings not in (True, False):
         raise ShardlensError(f"allow_findings is True or False. Got {allow_findings!r:.60}.")
@@ -74,9 +74,10 @@ def _origin(report: Report) -> tuple[str, bool]:
 
 
 def _is_amount(value: Any) -> bool:
-    """Whether it is a number, as Python's or an array's scalar, that is neither negative nor NaN."""
+    """Whether it is a number, as Python's or an array's scalar, that is finite and not negative."""
     number: Any = value.item() if getattr(value, "shape", None) == () else value
-    return isinstance(number, numbers.Real) and not isinstance(number, bool) and not number < 0 and number == number
+    is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
+    return is_number and 0 <= number < math.inf
 
 
 def _change_faults(report: Report, pinned: Report) -> list[str]:
@@ -103,7 +104,7 @@ def _count_faults(report: Report, expected: object) -> list[str]:
         )
     keys: dict[tuple, str] = {}
     for key, count in expected.items():
-        if not (_is_amount(count) and count < math.inf and count == int(count)):
+        if not (_is_amount(count) and count == int(count)):
             raise ShardlensError(f"The count for {key!r} is a whole number of executions, not {count!r:.60}.")
         if (first := keys.setdefault(_parse(key), key)) != key:
             raise ShardlensError(f"{first!r} and {key!r} name the same collectives. Keep one of them.")

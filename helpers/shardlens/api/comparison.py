@@ -10,13 +10,8 @@ from shardlens.api.reports.report import Report
 from shardlens.model.errors import ShardlensError
 from shardlens.model.report.changes import Change
 from shardlens.views.drawing.document import Block, Details, Displayed, Paragraph
-from shardlens.views.reports.report_comparison import (
-    MOST_CHANGES,
-    change_blocks,
-    compiler_note,
-    doubt_notes,
-    totals_table,
-)
+from shardlens.views.reports.report_comparison import MOST_CHANGES, change_blocks, compiler_note, totals_table
+from shardlens.views.reports.report_json import change_dict
 from shardlens.views.reports.traffic_text import doubts
 
 
@@ -46,8 +41,6 @@ class Comparison(Displayed):
 
     def to_dict(self) -> dict[str, Any]:
         """`grew` and `changes` as plain data, ready for `json.dumps`."""
-        from shardlens.views.reports.report_json import change_dict
-
         return {"grew": self.grew, "changes": list(map(change_dict, self.changes))}
 
     def _blocks(self) -> Sequence[Block]:
@@ -59,7 +52,8 @@ class Comparison(Displayed):
         for name, found in self._changes.items():
             told = partial(change_blocks, found, (first, name), (reports[first]._code, reports[name]._code), self._most)
             blocks += told() if len(reports) == 2 else [Details(f"From {first} to {name}, by line", told)]
-        return blocks + doubt_notes({name: report.program for name, report in reports.items()})
+        notes = [f"{name} {doubt}." for name, report in reports.items() for doubt in doubts(report.program)]
+        return blocks + [Paragraph(note, "Note:") for note in notes]
 
 
 def compare(*reports: Any, **named: Any) -> Comparison:

@@ -8,6 +8,8 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from shardlens.model.report.changes import Change
@@ -16,7 +18,18 @@ from shardlens.model.report.sites import Item, Sites, any_layer, items
 from shardlens.model.report.traffic import total, with_shared_axes
 from shardlens.model.source import Source
 
-_Key = Callable[[Item], Hashable]
+_Pairs = list[tuple[Item, Item]]
+_TRAITS: dict[str, Callable[[Item], Hashable]] = {
+    "pass": lambda item: item.direction,
+    "scope": lambda item: any_layer(item.site.scope.replace("*", "0")),
+    "types": lambda item: frozenset(item.types),
+    "amount": lambda item: (item.group_size, item.count, item.carried_bytes, item.sent_bytes == 0),
+}
+# What two items must share, beside their kind and axes, to be matched. Each list goes from strict to loose.
+_UNCHANGED = [("pass", "scope", "types", "amount"), ("pass", "amount"), ("amount",)]
+_REGROUPED = [("pass",), ()]
+_CHANGED = [("pass", "scope", "types"), ("pass", "scope"), ("pass",), ()]
+_sent = attrgetter("sent_bytes", "count")
 _NEAR = 16
 """How many like items on either side of a line are weighed as its match."""
 
@@ -27,21 +40,10 @@ def changes(before: ProgramSummary, after: ProgramSummary) -> tuple[Change, ...]
     What merely moved to another line is no change.
     """
     old, new = (sorted(items(c, Sites(c, fold=True)), key=_lines) for c in _comparable(before, after))
-    same = []
-    for key in (_everything, _amount_in_pass, _amount):
-        same += _take(old, new, key, _one_to_one)
-    moves = _Moves(same)
-    for key in (_everything, _amount_in_pass, _amount):
-        _take(old, new, key, moves.nearest)
-    for key in (_family_in_pass, _family):
-        for gone, added in _buckets(old, new, key):
-            # A loop was written out, or a helper made.
-            if len(gone) != len(added) and _sums(gone) == _sums(added) and not _has_both_passes(*gone, *added):
-                _remove(old, gone)
-                _remove(new, added)
-    pairs = []
-    for key in (_arrays, _role, _family_in_pass, _family):
-        pairs += _take(old, new, key, lambda a, b: moves.nearest(a, b, moves.may_be))
+    moves = _Moves(_take(old, new, _UNCHANGED, _one_to_one))
+    _take(old, new, _UNCHANGED, moves.nearest)
+    _take(old, new, _REGROUPED, _same_in_total)
+    pairs = _take(old, new, _CHANGED, partial(moves.nearest, fits=moves.may_be))
     found = [Change(a, b) for a, b in pairs if a.sent_bytes is None or _sent(a) != _sent(b)]
     found += [Change(a, None) for a in old] + [Change(None, b) for b in new]
     return tuple(sorted(found, key=lambda c: (c.more_bytes is not None, -abs(c.more_bytes or 0))))
@@ -66,12 +68,22 @@ def _lines(item: Item) -> list[int]:
     return [frame.line for frame in item.stack]
 
 
-def _family(item: Item) -> Hashable:
-    return item.kind, item.axes and frozenset(item.axes)
-
-
-def _family_in_pass(item: Item) -> Hashable:
-    return _family(item), item.direction
+def _take(
+    old: list[Item], new: list[Item], rounds: Iterable[Sequence[str]], pair: Callable[[list[Item], list[Item]], _Pairs]
+) -> _Pairs:
+    """Pair items that agree in each round's traits, and take them off their lists."""
+    pairs: _Pairs = []
+    for traits in rounds:
+        alike: dict[Hashable, tuple[list[Item], list[Item]]] = defaultdict(lambda: ([], []))
+        for number, side in enumerate((old, new)):
+            for item in side:
+                key = item.kind, item.axes and frozenset(item.axes), *(_TRAITS[trait](item) for trait in traits)
+                alike[key][number].append(item)
+        pairs += [found for sides in alike.values() if all(sides) for found in pair(*sides)]
+        taken = {id(item) for found in pairs for item in found}
+        for side in (old, new):
+            side[:] = [item for item in side if id(item) not in taken]
+    return pairs
 
 
 def _has_both_passes(*some: Item) -> bool:
@@ -79,33 +91,16 @@ def _has_both_passes(*some: Item) -> bool:
     return {"forward", "backward"} <= {item.direction for item in some}
 
 
-def _one_to_one(old: list[Item], new: list[Item]) -> Iterable[tuple[Item, Item]]:
+def _one_to_one(old: list[Item], new: list[Item]) -> _Pairs:
     pairs = list(zip(old, new, strict=False))
-    return pairs if len(old) == len(new) and not any(_has_both_passes(*pair) for pair in pairs) else ()
+    return pairs if len(old) == len(new) and not any(_has_both_passes(*pair) for pair in pairs) else []
 
 
-def _role(item: Item) -> Hashable:
-    return _family(item), item.direction, any_layer(item.site.scope.replace("*", "0"))
-
-
-def _arrays(item: Item) -> Hashable:
-    return _role(item), frozenset(item.types)
-
-
-def _amount(item: Item) -> Hashable:
-    return _family(item), item.group_size, item.count, item.carried_bytes, item.sent_bytes == 0
-
-
-def _amount_in_pass(item: Item) -> Hashable:
-    return _amount(item), item.direction
-
-
-def _everything(item: Item) -> Hashable:
-    return _arrays(item), _amount(item)
-
-
-def _sent(item: Item) -> Hashable:
-    return item.sent_bytes, item.count
+def _same_in_total(old: list[Item], new: list[Item]) -> _Pairs:
+    """Pair all of them if only their number differs, as when a loop was written out or a helper made."""
+    if len(old) == len(new) or _sums(old) != _sums(new) or _has_both_passes(*old, *new):
+        return []
+    return [(item, new[0]) for item in old] + [(old[0], item) for item in new]
 
 
 def _sums(side: Sequence[Item]) -> tuple:
@@ -113,34 +108,10 @@ def _sums(side: Sequence[Item]) -> tuple:
     return executions, total(item.carried_bytes for item in side), {item.group_size for item in side}
 
 
-def _buckets(old: Iterable[Item], new: Iterable[Item], key: _Key) -> list[tuple[list[Item], list[Item]]]:
-    """The items that agree in `key`, where both sides have some."""
-    buckets: dict[Hashable, tuple[list[Item], list[Item]]] = defaultdict(lambda: ([], []))
-    for number, side in enumerate((old, new)):
-        for item in side:
-            buckets[key(item)][number].append(item)
-    return [bucket for bucket in buckets.values() if all(bucket)]
-
-
-def _remove(side: list[Item], taken: Iterable[Item]) -> None:
-    ids = set(map(id, taken))
-    side[:] = [item for item in side if id(item) not in ids]
-
-
-def _take(
-    old: list[Item], new: list[Item], key: _Key, pair: Callable[[list[Item], list[Item]], Iterable[tuple[Item, Item]]]
-) -> list[tuple[Item, Item]]:
-    """Pair items that agree in `key`, and take them off their lists."""
-    pairs = [found for bucket in _buckets(old, new, key) for found in pair(*bucket)]
-    _remove(old, (a for a, _ in pairs))
-    _remove(new, (b for _, b in pairs))
-    return pairs
-
-
 class _Moves:
     """Where the lines of the old program have gone, as far as the unchanged traffic tells."""
 
-    def __init__(self, same: Iterable[tuple[Item, Item]]) -> None:
+    def __init__(self, same: _Pairs) -> None:
         lines = {(a.file, a.line, b.line) for old, new in same for a, b in zip(old.stack, new.stack, strict=False)}
         self._known: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for file, was, now in sorted(lines):
@@ -169,9 +140,9 @@ class _Moves:
         line = new.stack[0].line
         return all(now <= line for _, now in above) and all(line <= now for _, now in below)
 
-    def nearest(
-        self, old: list[Item], new: list[Item], fits: Callable[[Item, Item], bool] = lambda old, new: True
-    ) -> list[tuple[Item, Item]]:
+    def nearest(self, old: list[Item], new: list[Item], fits: Callable[..., bool] = lambda old, new: True) -> _Pairs:
+        """Pair each old item with the new one that is nearest to where its line has gone."""
+
         def allowed(before: Item, after: Item) -> bool:
             return not _has_both_passes(before, after) and fits(before, after)
 

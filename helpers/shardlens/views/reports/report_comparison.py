@@ -10,7 +10,7 @@ from shardlens.model.report.sites import Item
 from shardlens.model.report.traffic import Traffic, sent_by, traffic_of, with_shared_axes
 from shardlens.model.units import format_bytes, plural, three_digits
 from shardlens.views.drawing.document import Block, Details, Paragraph, Row, Table
-from shardlens.views.reports.traffic_text import doubts, sender
+from shardlens.views.reports.traffic_text import sender
 from shardlens.views.reports.wording import Code, context, context_sentences, kind_text
 
 MOST_CHANGES = 10
@@ -52,10 +52,6 @@ def totals_table(columns: Mapping[str, tuple[ProgramSummary, Sequence[Finding], 
     rows.append(Row([f"{max(map(sender, programs), key=len)} sends", *cells]))
     rows.append(Row(["findings", *(", ".join(dict.fromkeys(f.rule for f in found)) or "none" for found in findings)]))
     return Table(["", *columns], rows)
-
-
-def doubt_notes(programs: Mapping[str, ProgramSummary]) -> list[Block]:
-    return [Paragraph(f"{name} {doubt}.", "Note:") for name, program in programs.items() for doubt in doubts(program)]
 
 
 def compiler_note(origins: Mapping[str, tuple[str, bool]]) -> str:
