@@ -15,17 +15,19 @@ from shardlens.api.reports.log_report import LoggedMemory, LogReport
 from shardlens.api.reports.report import Report, Stages
 from shardlens.api.reports.saved_report import SavedReport
 from shardlens.model.errors import ShardlensError
-from shardlens.model.hlo.graph import Graph, Graphs
+from shardlens.model.hlo.graph import Graphs
 from shardlens.model.limits import MAX_DEVICES
 from shardlens.model.mesh import Mesh
 from shardlens.model.report.memory_log import MemoryLog
 from shardlens.model.report.program import ProgramSummary
 from shardlens.model.units import plural
-from shardlens.readers import Loaded, load, load_module, read_module
+from shardlens.readers import load_module
+from shardlens.readers.hlo import read_hlo
 from shardlens.readers.memory_logs import find_memory_log
 from shardlens.readers.protobufs import hlo_module_in, is_trace
 from shardlens.readers.saved_json import Record, find_report, read_findings, read_program
-from shardlens.readers.text.modules import has_header
+from shardlens.readers.text.files import load
+from shardlens.readers.text.modules import find_module, has_header
 
 
 @uncollected()
@@ -40,10 +42,9 @@ def read(source: str | bytes | os.PathLike | dict, mesh: Any = None) -> Report:
     named = None if mesh is None else parse_mesh(mesh)
     if isinstance(source, dict):
         return _saved(Record(copy.deepcopy(source), "The dict"), named)
-    loaded = load(source)
-    what, content, notes, path = loaded
+    what, content, notes, path = load(source)
     if isinstance(content, bytes):
-        return _from_protobuf(loaded, content, named)
+        return _from_protobuf(content, what, notes, named)
     if record := find_report(content, what):
         return _saved(record, named)
     log = find_memory_log(content, what)
@@ -73,18 +74,18 @@ def _saved(record: Record, named: Mesh | None) -> Report:
     return saved
 
 
-def _from_protobuf(loaded: Loaded, data: bytes, named: Mesh | None) -> Report:
-    """Only jaxlib can turn these into text, so this imports JAX."""
+def _from_protobuf(data: bytes, what: str, notes: tuple[str, ...], named: Mesh | None) -> Report:
+    """Read a trace or a serialized module. Only jaxlib can turn those into text, so this imports JAX."""
     from shardlens.api.reports.report_profile import Profile, longest_running
     from shardlens.runtime.compile.hlo_protos import hlo_text
     from shardlens.runtime.observe import traces
 
     if data and not is_trace(data):
-        text = hlo_text(hlo_module_in(data, loaded.what), loaded.what)
-        return _from_text(text, loaded.what, loaded.notes, named, lambda: text)
-    recorded, notes = longest_running([data] if data else traces.load(loaded.what), loaded.what)
+        text = hlo_text(hlo_module_in(data, what), what)
+        return _from_text(text, what, notes, named, lambda: text)
+    recorded, notes = longest_running([data] if data else traces.load(what), what)
     text = recorded.hlo or ""
-    report = _from_text(text, loaded.what, notes, named, lambda: text)
+    report = _from_text(text, what, notes, named, lambda: text)
     assert report._analysis
     report.traced = Profile(**vars(join(report.program, report._analysis, recorded)))
     return report
@@ -93,16 +94,20 @@ def _from_protobuf(loaded: Loaded, data: bytes, named: Mesh | None) -> Report:
 def _from_text(
     text: str, what: str, notes: tuple[str, ...], named: Mesh | None, reload: Callable[[], str]
 ) -> DumpReport:
-    """`reload` gives the module's text again, so that the report need not keep it."""
-    module, doubts = read_module(text, what, named.size if named else None)
-    analysis = None
-    if isinstance(module, Graph):
-        analysis = Analysis(Graphs(module))
-        module = analysis.program
-    program = dataclasses.replace(module, notes=module.notes + notes + doubts)
+    """Read compiler text. `reload` gives the module's text again, so that the report need not keep it."""
+    language, text, doubts = find_module(text, what)
+    devices = named.size if named else None  # For groups that say only "all of them".
+    if language == "hlo":
+        analysis = Analysis(Graphs(read_hlo(text, stated=devices)))
+        program = analysis.program
+    else:
+        from shardlens.readers.mlir import read_mlir
+
+        analysis, program = None, read_mlir(text, devices)
+    program = dataclasses.replace(program, notes=(*program.notes, *notes, *doubts))
     if named:
         program = with_mesh(program, named)
-    if program.language == "mlir":
+    if language == "mlir":
         stage, compiler = "stablehlo", "MLIR as read, not compiled"
     elif program.partitioned:
         stage = "optimized"

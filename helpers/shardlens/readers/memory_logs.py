@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,20 +12,27 @@ from shardlens.model.report.memory_log import MemoryLog
 from shardlens.model.report.occupancy import LiveArray
 from shardlens.model.units import format_bytes, plural
 from shardlens.readers.hlo.metadata import origin_in
-from shardlens.readers.text.lines import STARTS_AS_CODE, sample
-from shardlens.readers.text.log_records import as_one_line
+from shardlens.readers.text.escaped import decode
+from shardlens.readers.text.lines import LONGEST_PREFIX, has_code
 from shardlens.readers.text.modules import has_header
+from shardlens.readers.text.pasted import LOG_START, plain_characters
+from shardlens.readers.text.prefixes import find_writer, template, without_prefix
 
 _SIGNS = ("ut of memory", "RESOURCE_EXHAUSTED", "XLA Label", "XLA label", "Parameter Subshape", "BufferAssignment OOM")
 _SIZE = r"(\d{1,18}+(?:\.\d{1,9}+)?) ?([KMGT]i?B?|B|bytes)\b"
 _ROUNDING = 0.006
 """A size has two decimals."""
 
-_FIRST = r"Buffer 1:|(?<![\d.])1\. Size:"
-_FIELD = (
+_FIRST_FIELD = re.compile(r"Buffer 1:|(?<![\d.])1\. Size:")
+_FIELD = re.compile(
     r"Buffer \d++:|(?<!\d)\d++\. Size:|Size:|Operator:|XLA [Ll]abel:|Entry Parameter Subshape:|Shape:|Unpadded size:|"
     r"Extra memory due|Allocation type:|(?<!=)={26}"
 )
+_ESCAPED_FIELD = re.compile(rf"\\n(?:\\++t| )*+(?:{_FIELD.pattern})")
+_LOGGED = re.compile(LOG_START)
+_NARROWEST_TERMINAL = 40
+_SAMPLE = 2000
+
 _ENTRY = re.compile(r"Buffer (\d{1,9}): |(?<![\d.])(\d{1,9})\. (?=Size:)")
 _OWN_SIZE = re.compile(rf"Size: {_SIZE}")
 _SHAPE = re.compile(r"(Subshape|Shape): (\w++\[[^\]]*+\](?:\{[^{} ]*+\})?|\((?:[^()]|\([^()]*+\))*+\))")
@@ -66,8 +74,8 @@ def find_memory_log(text: str, what: str) -> MemoryLog | None:
     """The out-of-memory error in `text`, if there is one. One with no figures is refused, unless code comes with it."""
     if not any(sign in text for sign in _SIGNS):
         return None
-    has_code = has_header(text) or any(map(STARTS_AS_CODE.match, sample(text)))
-    text = as_one_line(text, _FIELD, _FIRST)
+    comes_with_code = has_header(text) or has_code(text)
+    text = _as_one_line(text)
     lists = _lists(text)
     chosen = max(lists, key=lambda entries: sum(entry.arrays is not None for entry in entries), default=[])
     own = {(entry.number, entry.arrays) for entry in chosen}
@@ -88,7 +96,7 @@ def find_memory_log(text: str, what: str) -> MemoryLog | None:
     peak = sorted((array for entry in chosen for array in entry.arrays or ()), key=lambda array: -array.bytes)
     request = _last_size(_REQUEST, head)
     if not (peak or figures["total"] or figures["temporaries"]):
-        if not has_code and (chosen or _REFUSED.search(text)):
+        if not comes_with_code and (chosen or _REFUSED.search(text)):
             raise _no_figures(what, bool(chosen), request, space if on_chip else "")
         return None
     platform = "gpu" if (text.startswith("Buffer", chosen[0].start) if chosen else not space) else "tpu"
@@ -99,6 +107,43 @@ def find_memory_log(text: str, what: str) -> MemoryLog | None:
     notes += _limits(chosen, peak, figures, platform)
     name = _MODULE.search(text)
     return MemoryLog(name[1] if name else "", platform, tuple(peak), tuple(notes), request, **figures)
+
+
+def _as_one_line(text: str) -> str:
+    """Undo what loggers, terminals and Python did to the message, and put one space between its words."""
+    lines = plain_characters(text).split("\n")
+    lines = _joined(lines) if _ESCAPED_FIELD.search(text) else _joined(lines, _FIELD, _prefix(lines))
+    for _ in range(2):  # A repr inside JSON is escaped twice.
+        lines = "\n".join(decode(line) if _ESCAPED_FIELD.search(line) else line for line in lines).split("\n")
+    if prefix := _prefix(lines):
+        fields = [match for match in map(prefix.match, lines) if match and _FIELD.search(match[2])]
+        firsts = [match for match in fields if _FIRST_FIELD.search(match[2])]
+        if writer := find_writer(fields, firsts):
+            lines = [line for line in lines if not (match := prefix.match(line)) or writer(match) == writer(firsts[0])]
+        # It may have been wrapped before it was quoted.
+        lines = _joined([prefix.sub(without_prefix, line) for line in lines], _FIELD)
+    return " ".join(" ".join(lines).split())
+
+
+def _prefix(lines: list[str]) -> re.Pattern[str] | None:
+    """Learn what stands before most fields. The pattern's groups are that, and the rest of the line."""
+    found = [match for line in lines if (match := _FIELD.search(line, 0, LONGEST_PREFIX))][:_SAMPLE]
+    befores = (re.sub(r"(?:\\t|\s)+$", "", match.string[: match.start()]) for match in found)
+    commonest, count = (Counter(map(template, befores)).most_common(1) or [("", 0)])[0]
+    return re.compile(rf"^[ \t]*+({commonest}) ?(.*)") if commonest and count > 1 else None
+
+
+def _joined(lines: list[str], *starts: re.Pattern[str] | None) -> list[str]:
+    """Join each line that reaches the terminal's right edge to the next, unless that starts anew."""
+    width = max(map(len, lines))
+    groups: list[list[str]] = []
+    for line in lines:
+        is_full = bool(groups) and len(groups[-1][-1]) == width >= _NARROWEST_TERMINAL
+        if is_full and not (_LOGGED.match(line) or any(start and start.match(line.lstrip()) for start in starts)):
+            groups[-1].append(line)
+        else:
+            groups.append([line])
+    return ["".join(group) for group in groups]
 
 
 def _no_figures(what: str, damaged: bool, request: int | None, space: str) -> ShardlensError:

@@ -22,6 +22,7 @@ from shardlens.views.reports.report_tables import SMALL_REPORT
 if TYPE_CHECKING:
     from shardlens.api.reports.report_profile import Profile
 
+_MEMORY_FILES = ("buffer-assignment", "live-range")
 _PLATFORM = re.compile(r"(cpu|gpu)_after_optimizations")
 _UNTIMED = (
     "This dump does not say when each array is live. So these are the largest arrays that take turns in each part of "
@@ -37,17 +38,14 @@ class DumpReport(Report):
 
     def add_memory_beside(self, module: Path) -> None:
         """Take `memory` from the buffer assignment that XLA dumped beside the module's file, if it did."""
-        paths = files.memory_files(module)
-        if not (paths and self._analysis):
+        buffers, ranges = (module.with_name(f"{module.stem}-{name}.txt") for name in _MEMORY_FILES)
+        if not (os.path.isfile(buffers) and self._analysis):
             return
-        placed, timed = map(_text, paths)
-        if assignment := read_dumped_assignment(placed, timed, self._analysis.graph):
+        if assignment := read_dumped_assignment(_text(buffers), _text(ranges), self._analysis.graph):
             named = _PLATFORM.search(module.name)
             self.memory = _memory(assignment, self._analysis, named[1] if named else self.program.platform or "")
             return
-        doubt = (
-            f"{paths[0].name} is cut short or is another module's, so the memory is unknown. Dump the program again."
-        )
+        doubt = f"{buffers.name} is cut short or is another module's, so the memory is unknown. Dump the program again."
         warnings.warn(doubt, ShardlensWarning, stacklevel=4)
         self.program = dataclasses.replace(self.program, notes=(*self.program.notes, doubt))
 

@@ -7,7 +7,7 @@ from shardlens.api.reports.report import Report, Stages, WholeTable
 from shardlens.api.reports.report_memory import Memory, _Details
 from shardlens.api.reports.report_values import AdviceList
 from shardlens.model.errors import ShardlensError
-from shardlens.model.report.memory_log import FIGURES, MemoryLog
+from shardlens.model.report.memory_log import MemoryLog
 from shardlens.model.report.occupancy import Occupancy
 from shardlens.model.report.program import ProgramSummary
 from shardlens.views.drawing.document import Block
@@ -22,7 +22,8 @@ class LoggedMemory(Memory):
     _refused = True
 
     def __init__(self, log: MemoryLog) -> None:
-        super().__init__(**{name: getattr(log, name) for name in FIGURES if name != "total"})
+        figures = ("arguments", "outputs", "temporaries", "reused", "capacity")
+        super().__init__(**{name: getattr(log, name) for name in figures})
         self._log, self.advice = log, AdviceList(None)
         self._details = _Details(Occupancy(log.peak), log.notes, {a.source: "" for a in log.peak if a.source})
 
@@ -66,7 +67,4 @@ class LogReport(Report):
 
     def table(self) -> WholeTable:
         """All that the log lists."""
-        return WholeTable(self._blocks())
-
-    def _blocks(self) -> Sequence[Block]:
-        return log_blocks(self._log)
+        return WholeTable(log_blocks(self._log))

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from shardlens.model.report.occupancy import LiveArray
 
-FIGURES = ("arguments", "outputs", "temporaries", "reused", "total", "capacity")
-
 
 @dataclass(frozen=True)
 class MemoryLog:

@@ -3,14 +3,15 @@
 import re
 
 from shardlens.readers.text import lines
-from shardlens.readers.text.lines import CODE, STARTS_AS_CODE, may_be_prefix, sample
+from shardlens.readers.text.lines import CODE, STARTS_AS_CODE, has_code, may_be_prefix, sample
 
 ESCAPED_BREAK = re.compile(
     rf"\\n(?:\\++[tr]| )*+(?:{lines.HLO_INSTRUCTION}|ENTRY |{lines.MLIR_OPERATION}|module |\}}\\|$)", re.MULTILINE
 )
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|.)")
 _NAMED = {"n": "\n", "r": "", "t": "\t", "\\": "\\", '"': '"', "'": "'", "/": "/"}
-_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"')
+_STRING = re.compile(lines.STRING)
+_ESCAPED_CODE = re.compile(r'\\n|\w=\\"')
 _LITERAL = re.compile(r"""\\.|\w\w'|(["'])((?:[^\\"'\n]++|\\.|(?!\1)["'])*+)\1?""")
 _LISTED_LINE = re.compile(
     r"""^[ \t]*+[\[(]?(["'])((?:\\.|(?!\1)[^\\\n])*+)\1([,)\]]*+)[ \t]*+(?:\n|\Z)""", re.MULTILINE
@@ -27,14 +28,10 @@ def decode(escaped: str) -> str:
 
 def unescape(text: str) -> str:
     """Write out a Python or JSON string that holds the program, or a list of its lines."""
-    if (
-        "\\" in text
-        and re.search(r"""\\n["'],?\n""", text)
-        and not any(STARTS_AS_CODE.match(line) for line in sample(text))
-    ):
+    if "\\" in text and re.search(r"""\\n["'],?\n""", text) and not has_code(text):
         # pprint breaks a long line into neighbouring strings, with no comma between them.
         unlisted = _LISTED_LINE.sub(_listed_line, text)
-        if any(STARTS_AS_CODE.match(line) for line in sample(unlisted)):
+        if has_code(unlisted):
             return unlisted
     if _NEXT_ITEM.search(text, 0, 1 << 16) and any(map(_starts_a_list, sample(text))):
         return "\n".join(_unlist(line) if _starts_a_list(line) else line for line in text.split("\n"))
@@ -44,33 +41,25 @@ def unescape(text: str) -> str:
         start = text.rfind("\n", 0, match.start()) + 1
         position = text.find("\n", match.start()) + 1 or len(text)
         line = text[start:position]
-        if (
-            not STARTS_AS_CODE.match(line)
-            or "\\n" in _STRING.sub("", line)
-            or re.search(r'\w=\\"', _STRING.sub("", line))
-        ):
+        if not STARTS_AS_CODE.match(line) or _ESCAPED_CODE.search(_STRING.sub("", line)):
             parts += [text[done:start], _unescape_line(line, match.start() - start)]
             done = position
     return "".join([*parts, text[done:]]) if parts else text
 
 
 def _listed_line(match: re.Match[str]) -> str:
-    if match[3] and not match[2].endswith("\\n"):
-        return decode(match[2]) + "\n"
-    return decode(match[2])
+    ends_line = match[3] and not match[2].endswith("\\n")
+    return decode(match[2]) + ("\n" if ends_line else "")
 
 
 def _starts_a_list(line: str) -> bool:
-    """As `text.splitlines()` prints, all on one line."""
+    """Whether it holds a list of lines of code, as `text.splitlines()` prints."""
     opening = re.search(r"""\[["']""", line[:200])
     if not opening or CODE.search(line, 0, opening.end()):
         return False
     items = [match[2] for match in _LITERAL.finditer(line, opening.start(), 1 << 16) if match[1]]
-    return (
-        len(items) > 1
-        and any(map(STARTS_AS_CODE.match, items))
-        and not any(ESCAPED_BREAK.search(i[:-2]) for i in items)
-    )
+    are_lines = not any(ESCAPED_BREAK.search(item[:-2]) for item in items)
+    return len(items) > 1 and are_lines and any(map(STARTS_AS_CODE.match, items))
 
 
 def _unlist(line: str) -> str:
@@ -79,7 +68,7 @@ def _unlist(line: str) -> str:
 
 
 def _unescape_line(line: str, first_break: int) -> str:
-    """Only the string that holds the program, and what follows it if that holds more lines."""
+    """Write out the string that holds the program. What follows it is kept only if that holds more lines."""
     literal = next((match for match in _LITERAL.finditer(line) if match[1] and match.end() > first_break), None)
     if literal is None or literal.start() > first_break:
         code = CODE.search(line, 0, first_break)

@@ -1,4 +1,4 @@
-"""From a path, a folder of dumps or bytes to text, or to the bytes of a protocol buffer."""
+"""Load text or a protocol buffer from a string, bytes, a file or a folder of dumps."""
 
 import gzip
 import io
@@ -10,13 +10,17 @@ import re
 import warnings
 import zlib
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from shardlens.model.errors import ShardlensError, ShardlensWarning
 from shardlens.model.limits import MAX_TEXT_BYTES
 from shardlens.model.units import first_few, format_bytes
 from shardlens.readers.protobufs import is_protobuf
+from shardlens.readers.text.lines import CODE
 
+Readable = str | bytes | os.PathLike
+
+_FILE_NAME = re.compile(r"[^\s=(){}]*[/\\][^=(){}]*|[^={}]*\.(?:hlo|mlir|txt|log|gz|pb|json)")
 _BINARY = {
     b"ML\xefR": "is MLIR bytecode. Give its text: an Exported's .mlir_module(), or what stablehlo-opt FILE prints.",
     b"PK\x03\x04": "is a zip archive. Unpack it, and give the file or the folder.",
@@ -36,7 +40,44 @@ _DIMENSIONS = re.compile(rb"(?:\d\[|tensor<)((?:\d{1,18}[,x\]]){1,64})")
 _BESIDE_A_MODULE = re.compile(r"-(?:buffer-assignment(?:-values)?|live-range|memory-usage-report)\.txt$")
 
 
-def check_size(size: int, what: str) -> None:
+class Loaded(NamedTuple):
+    what: str
+    """What messages call it."""
+    content: str | bytes
+    """Text, or a protocol buffer. For a folder of traces, no bytes."""
+    notes: tuple[str, ...] = ()
+    """On how a folder's file was chosen."""
+    path: Path | None = None
+
+
+def load(source: Readable, prefer_mlir: bool = False) -> Loaded:
+    """Get the content of text, bytes, a file, or the file that matters in a dump folder."""
+    if path := _as_path(source):
+        path, notes = _choose_dump(path, prefer_mlir) if os.path.isdir(path) else (path, ())
+        module = path.parent / _BESIDE_A_MODULE.sub(".txt", path.name)
+        if os.path.isfile(module):  # A dump's file on memory stands for the module that it is about.
+            path = module
+        return Loaded(str(path), b"" if os.path.isdir(path) else read_file(path), notes, path)
+    if isinstance(source, str):
+        _check_size(len(source), "The text")
+        return Loaded("The text", source)
+    if isinstance(source, bytes | bytearray):
+        return Loaded("The input", _decode(bytes(source), "The input"))
+    fix = "Pass its .as_text(), or use sl.inspect." if hasattr(source, "as_text") else "For a function, use sl.inspect."
+    raise ShardlensError(f"Compiler text is read from a string, bytes or a path, not {type(source).__name__}. {fix}")
+
+
+def _as_path(source: object) -> Path | None:
+    """A string is a path if there is such a file, or if it looks like one and not like code."""
+    if isinstance(source, os.PathLike):
+        return Path(os.path.expanduser(os.fsdecode(source)))
+    if not isinstance(source, str) or len(source) > 4096 or "\n" in source.strip():
+        return None
+    name = os.path.expanduser(source if os.path.exists(source) else source.strip())
+    return Path(name) if os.path.exists(name) or (_FILE_NAME.fullmatch(name) and not CODE.search(name)) else None
+
+
+def _check_size(size: int, what: str) -> None:
     if size > MAX_TEXT_BYTES:
         raise ShardlensError(
             f"{what} is larger than {format_bytes(MAX_TEXT_BYTES)}, which is the limit. Give one module alone, "
@@ -50,7 +91,7 @@ def read_stream(stream: BinaryIO | io.BufferedIOBase, what: str) -> bytes:
     size = 0
     while chunk := stream.read(1 << 24):
         size += len(chunk)
-        check_size(size, what)
+        _check_size(size, what)
         if not chunks and not chunk[:_SAMPLE].strip(b"\0"):
             return chunk  # No text starts like this, and a device may never end.
         chunks.append(chunk)
@@ -59,19 +100,19 @@ def read_stream(stream: BinaryIO | io.BufferedIOBase, what: str) -> bytes:
 
 def read_file(path: Path) -> str | bytes:
     try:
-        check_size(path.stat().st_size, str(path))
+        _check_size(path.stat().st_size, str(path))
         with path.open("rb") as stream:
             data = read_stream(stream, str(path))
     except FileNotFoundError:
         raise ShardlensError(f"There is no file {path}. Check the path; the current folder is {os.getcwd()}.") from None
     except (OSError, ValueError) as error:
         raise ShardlensError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    return decode(data, str(path))
+    return _decode(data, str(path))
 
 
-def decode(data: bytes, what: str) -> str | bytes:
+def _decode(data: bytes, what: str) -> str | bytes:
     """Unpack gzip or xz, and decode UTF-8, UTF-16 or UTF-32. A trace or a serialized HLO module stays bytes."""
-    check_size(len(data), what)
+    _check_size(len(data), what)
     for start, name, opener in ((b"\x1f\x8b", "gzip", gzip.open), (b"\xfd7zXZ", "xz", lzma.open)):
         if data.startswith(start):
             try:
@@ -92,8 +133,8 @@ def decode(data: bytes, what: str) -> str | bytes:
     return text
 
 
-def choose_dump(folder: Path, prefer_mlir: bool = False) -> tuple[Path, list[str]]:
-    """The last stage of the module that matters in an `xla_dump_to` or `jax_dump_ir_to` folder, and notes.
+def _choose_dump(folder: Path, prefer_mlir: bool) -> tuple[Path, tuple[str, ...]]:
+    """Choose the last stage of the module that matters in an `xla_dump_to` or `jax_dump_ir_to` folder, with a note.
 
     A folder that has a profiler's trace and no module is handed back as it is.
     """
@@ -102,7 +143,7 @@ def choose_dump(folder: Path, prefer_mlir: bool = False) -> tuple[Path, list[str
         files = [path for path in found if path.suffix in (".txt", ".hlo", ".mlir") and _has_header(path)]
         files = files or [path for path in found if _PROTO.search(path.name)]
         if not files and any(path.name.endswith(".xplane.pb") for path in found):
-            return folder, []
+            return folder, ()
         if prefer_mlir:
             files = [path for path in files if path.suffix == ".mlir"] or files
         stages: dict[tuple[Path, str], list[Path]] = {}
@@ -120,37 +161,17 @@ def choose_dump(folder: Path, prefer_mlir: bool = False) -> tuple[Path, list[str
             f"The folder {folder} holds no HLO or MLIR text. XLA fills one if XLA_FLAGS=--xla_dump_to=FOLDER is set "
             "before JAX starts, and the program is compiled and not taken from a cache."
         )
-    chosen = (talking or modules)[0]
-    if not talking and len(modules) > 1:
-        others = first_few([str(path.relative_to(folder)) for path in modules[1:]], 5)
-        return chosen, [
-            f"Read from {chosen.relative_to(folder)}. No module there has collectives, so the one with the largest "
-            f"arrays was taken. To read another, give its file: {others}."
-        ]
-    if len(talking) <= 1:
-        rest = " No other module there has collectives." if len(modules) > 1 else ""
-        return chosen, [f"Read from {chosen.relative_to(folder)}.{rest}"]
-    others = first_few([str(path.relative_to(folder)) for path in talking[1:]], 5)
-    doubt = (
-        f"{len(talking):,} modules in the folder may have collectives, and only {chosen.relative_to(folder)} was read. "
-        f"To read another, give its file: {others}."
-    )
-    warnings.warn(doubt, ShardlensWarning, stacklevel=2)
-    return chosen, [doubt]
-
-
-def module_beside(path: Path) -> Path:
-    """For one of a dump's files on memory, the module that it is about, if that is there. Else `path` itself."""
-    if not _BESIDE_A_MODULE.search(path.name):
-        return path
-    module = path.with_name(_BESIDE_A_MODULE.sub(".txt", path.name))
-    return module if os.path.isfile(module) else path
-
-
-def memory_files(path: Path) -> tuple[Path, Path] | None:
-    """Where a dumped module's buffer assignment is, if it has one, and where its live ranges would be."""
-    assignment, ranges = (path.with_name(f"{path.stem}-{name}.txt") for name in ("buffer-assignment", "live-range"))
-    return (assignment, ranges) if os.path.isfile(assignment) else None
+    chosen, *rest = (str(path.relative_to(folder)) for path in talking or modules)
+    others = f"To read another, give its file: {first_few(rest, 5)}."
+    if not rest:
+        note = f"Read from {chosen}." + (" No other module there has collectives." if len(modules) > 1 else "")
+    elif not talking:
+        why = "No module there has collectives, so the one with the largest arrays was taken."
+        note = f"Read from {chosen}. {why} {others}"
+    else:
+        note = f"{len(talking):,} modules in the folder may have collectives, and only {chosen} was read. {others}"
+        warnings.warn(note, ShardlensWarning, stacklevel=2)
+    return folder / chosen, (note,)
 
 
 def _module_of(path: Path, folder: Path) -> tuple[Path, str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 _NAME = r"%?[\w.\-]++"
 _ELEMENT = r"(?:pred|token|opaque|bf16|[sufc]\d[a-z0-9]*+)"
+STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 
 HLO_HEADER = r"HloModule[ \t]++[\w.\-<>$%]++(?=[ \t]*+(?:$|:|//|,\s*+(?:\w++=|$)|ENTRY\b|\S++ *+[({]))"
 HLO_INSTRUCTION = (
@@ -46,6 +47,10 @@ def sample(text: str) -> Iterator[str]:
         start = text.find("\n", offset) + 1 if offset else 0
         stop = len(text) if len(text) <= stride else offset + (1 << 14)
         yield from (line[: 2 * LONGEST_PREFIX] for line in text[start:stop].split("\n"))
+
+
+def has_code(text: str) -> bool:
+    return any(map(STARTS_AS_CODE.match, sample(text)))
 
 
 def may_be_prefix(prefix: str) -> bool:

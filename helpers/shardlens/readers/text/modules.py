@@ -1,23 +1,29 @@
 """Find the modules among prose, and choose one. What is cut away leaves blank lines, so that line numbers stay true."""
 
 import re
+import sys
 import warnings
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardlens.model.errors import ShardlensError, ShardlensWarning
 from shardlens.model.units import first_few
 from shardlens.readers.text import lines
+from shardlens.readers.text.pasted import unwrap
 
 Span = tuple[int, int]
 
-_HLO_HEADER = re.compile(lines.HLO_HEADER, re.MULTILINE)
-_MLIR_HEADER = re.compile(lines.MLIR_HEADER)
 _HEADER_WORD = re.compile("odule")
+_HEADERS = [
+    ("hlo", len("HloM"), re.compile(lines.HLO_HEADER, re.MULTILINE)),
+    *(("mlir", len(start), re.compile(lines.MLIR_HEADER)) for start in ('"builtin.m', "builtin.m", "m")),
+]
+"""One word is quick to search for. Each header starts so many characters before it."""
 _HLO_CODE = lines.at_line_start(lines.HLO_INSTRUCTION)
 _HLO_COMPUTATION = lines.at_line_start(lines.HLO_COMPUTATION)
 _HLO_PART = lines.at_line_start(lines.HLO_INSTRUCTION, lines.HLO_COMPUTATION, lines.HLO_TABLE, r"\}|ROOT |%[\w.\-]+ = ")
 _HLO_CONTINUED = lines.at_line_start(r",|[a-z_]++=|[a-z\-]++\(")
 _HLO_CLOSE = re.compile(r'\}(?:[ \t]*+, *+execution_thread="[^"\n]*+")?[ \t]*+(?://[^\n]*+)?(?=\n|\Z)')
+_LINE_BEFORE_BRACE = re.compile(r"\n[ \t]*+(?=\})")
 _BLANK = re.compile(r"(?:\s++|//[^\n]*+)*+")
 _MLIR_CODE = lines.at_line_start(lines.MLIR_OPERATION)
 _MLIR_ALIAS = lines.at_line_start(lines.MLIR_ALIAS)
@@ -25,10 +31,9 @@ _MLIR_PART = lines.at_line_start(
     lines.MLIR_OPERATION, lines.MLIR_ALIAS, r"\}|(?:cond|do) \{|reducer\(|\{-#|(?:\w++\.)?return[ \t]*+(?:$|loc)"
 )
 _MLIR_CONTINUED = lines.at_line_start(r"[:,<({\[]|->|loc\(|\w++ ?=|tensor<|%\w|attributes ")
-_STRING = r'"(?:[^"\\\n]++|\\.)*+"'
-_STRING_OR_COMMENT = re.compile(rf"{_STRING}|//.*")
-_BRACE = re.compile(rf'(?:[^"{{}}/]++|{_STRING}|//[^\n]*+|["/])*+([{{}}]|\Z)')
-_PARENTHESIS = re.compile(rf"{_STRING}|[()]")
+_STRING_OR_COMMENT = re.compile(rf"{lines.STRING}|//.*")
+_BRACE = re.compile(rf'(?:[^"{{}}/]++|{lines.STRING}|//[^\n]*+|["/])*+([{{}}]|\Z)')
+_PARENTHESIS = re.compile(rf"{lines.STRING}|([()])")
 _LOCATION_ALIAS = lines.at_line_start(r"#[\w$.\-]++[ \t]*+=[ \t]*+loc\(")
 _LONG_STRING_BRACE = re.compile(r'(?:[^"{}]++|"(?:[^"\\]++|\\.)*+"|")*+([{}]|\Z)')
 _GROUPS = re.compile(r"(?:replica_groups|source_target_pairs|out_sharding) ?=")
@@ -38,8 +43,7 @@ _MOST_QUOTATIONS = 20
 _EDGE = 4096
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     language: str
     spans: list[Span]
     start: int
@@ -47,7 +51,8 @@ class Found:
 
 
 def find_module(text: str, what: str) -> tuple[str, str, list[str]]:
-    """The language and the text of the module or fragment that matters, and the warnings given about the rest."""
+    """Give the language and the text of the module or fragment that matters, and the warnings about the rest."""
+    text = unwrap(text)
     found = _with_headers(text) or _fragment(text)
     if not found:
         if "BufferAssignment:" in text[:_EDGE] or "cumulative_size;" in text[:_EDGE]:
@@ -79,12 +84,11 @@ def _gaps(text: str, spans: list[Span]) -> list[Span]:
 
 
 def _only(text: str, spans: list[Span]) -> str:
-    if not any(text[start:stop].strip() for start, stop in _gaps(text, spans)):
+    """Blank all but these spans."""
+    gaps = _gaps(text, spans)
+    if not any(text[start:stop].strip() for start, stop in gaps):
         return text
-    parts, done = [], 0
-    for start, stop in spans:
-        parts += ["\n" * text.count("\n", done, start), text[start:stop]]
-        done = stop
+    parts = ("\n" * text.count("\n", *gap) + text[start:stop] for gap, (start, stop) in zip(gaps, spans, strict=False))
     return "".join([*parts, "\n"])
 
 
@@ -99,12 +103,7 @@ def _line_end(text: str, offset: int) -> int:
 
 def _next_header(text: str, position: int) -> tuple[str, int] | None:
     for word in _HEADER_WORD.finditer(text, position):
-        for language, back, header in (
-            ("hlo", 4, _HLO_HEADER),
-            ("mlir", 10, _MLIR_HEADER),
-            ("mlir", 9, _MLIR_HEADER),
-            ("mlir", 1, _MLIR_HEADER),
-        ):
+        for language, back, header in _HEADERS:
             start = word.start() - back
             if start >= position and header.match(text, start):
                 lead = text[max(start - 400, 0) : start].rpartition("\n")[2]
@@ -115,6 +114,7 @@ def _next_header(text: str, position: int) -> tuple[str, int] | None:
 
 
 def _with_headers(text: str) -> list[Found]:
+    """Find the modules that start with a header."""
     found: list[Found] = []
     header, done = _next_header(text, 0), 0
     while header:
@@ -122,7 +122,7 @@ def _with_headers(text: str) -> list[Found]:
         if language == "hlo":
             body = _line_end(text, start)
             if text[start:body].rstrip().endswith("{") and "ENTRY" not in text[start:body]:
-                body = _past_braces(text, text.rindex("{", start, body), _LONG_STRING_BRACE) or len(text)
+                body = _past_closing(_LONG_STRING_BRACE, text, text.rindex("{", start, body)) or len(text)
             header = _next_header(text, body)
             spans = _hlo_spans(text, start, body, text.rfind("\n", 0, header[1]) + 1 if header else len(text))
         else:
@@ -134,63 +134,57 @@ def _with_headers(text: str) -> list[Found]:
     return found
 
 
-def _past_braces(text: str, position: int, pattern: re.Pattern[str] = _BRACE) -> int | None:
-    """The offset after the brace that closes the first one from `position`."""
+def _past_closing(brackets: re.Pattern[str], text: str, start: int, stop: int = sys.maxsize) -> int | None:
+    """The offset after the bracket that closes the first one from `start`. The pattern's group finds brackets."""
     depth = 0
-    for match in pattern.finditer(text, position):
-        depth += (match[1] == "{") - (match[1] == "}")
-        if match[1] and depth <= 0:
-            return match.end()
+    for match in brackets.finditer(text, start, stop):
+        if match[1]:
+            depth += 1 if match[1] in "({" else -1
+            if depth <= 0:
+                return match.end()
     return None
 
 
+def _past_blank(text: str, start: int, stop: int) -> int:
+    return _BLANK.match(text, start, stop).end()  # type: ignore[union-attr]
+
+
 def _hlo_spans(text: str, start: int, body: int, stop: int) -> list[Span]:
-    """A module runs to the end of its entry computation and of any that follow it directly."""
+    """Find an HLO module, which runs to the end of its entry computation and of any that follow it directly."""
     entry = re.compile(r"ENTRY[ \t]++%?[\w.\-]++\s*+[({]").search(text, max(start, text.rfind("\n", 0, body)), stop)
     if entry is None:
         parts = _part_spans(text, body + 1, stop, "hlo")
         named_alone = not text[:start].strip() and not text[body:].strip()
         return [(start, body), *parts] if parts or named_alone or "=" in text[start:body] else []
     end = _computation_end(text, entry.start(), stop)
-    while end < stop:
-        following = _BLANK.match(text, end, stop).end()  # type: ignore[union-attr]
-        if not (
-            _HLO_COMPUTATION.match(text, following, stop)
-            or (_HLO_CODE.match(text, following, stop) and _closes_later(text, following, stop))
-        ):
+    while (following := _past_blank(text, end, stop)) < stop:
+        # If instructions after a closing brace have one of their own, the first was out of place.
+        closes_later = _HLO_CODE.match(text, following, stop) and _LINE_BEFORE_BRACE.search(text, following, stop)
+        if not (closes_later or _HLO_COMPUTATION.match(text, following, stop)):
             break
         end = _computation_end(text, following, stop)
     return [(start, end)]
 
 
-def _closes_later(text: str, start: int, stop: int) -> bool:
-    """Whether instructions after a closing brace have one of their own, so that the first was out of place."""
-    return bool(re.compile(r"\n[ \t]*+\}").search(text, start, stop))
-
-
 def _computation_end(text: str, start: int, stop: int) -> int:
-    """At the first brace that is alone on its line and leaves none open; else the last of those, or `stop`."""
+    """Find the first brace that is alone on its line, and leaves none open or has no code after it. Else `stop`."""
     depth, counted = 0, start
-    for brace in re.compile(r"\n[ \t]*+(?=\})").finditer(text, start, stop):
-        close = _HLO_CLOSE.match(text, brace.end(), stop)
-        if close:
-            opened = text.count("{", counted, close.end()) - text.count("}", counted, close.end())
-            depth, counted = depth + opened, close.end()
-            following = _BLANK.match(text, counted, stop).end()  # type: ignore[union-attr]
-            if depth <= 0 or not (
-                _HLO_PART.match(text, following, stop) or _HLO_CONTINUED.match(text, following, stop)
-            ):
+    for brace in _LINE_BEFORE_BRACE.finditer(text, start, stop):
+        if close := _HLO_CLOSE.match(text, brace.end(), stop):
+            depth += text.count("{", counted, close.end()) - text.count("}", counted, close.end())
+            counted, following = close.end(), _past_blank(text, close.end(), stop)
+            if depth <= 0 or not any(code.match(text, following, stop) for code in (_HLO_PART, _HLO_CONTINUED)):
                 return counted
     return stop
 
 
 def _mlir_spans(text: str, start: int, earliest: int) -> list[Span]:
-    """The module, with the aliases before and after it."""
+    """Find an MLIR module, with the aliases before and after it."""
     end: int | None = start
     while end is not None:  # Attributes come in braces too, before the body or after it.
         opening = text.find("{", end)
         is_body = not re.search(r"(?:attributes|<)\s*\Z", text[max(end, opening - 40) : opening])
-        end = _past_braces(text, opening) if opening >= 0 else None
+        end = _past_closing(_BRACE, text, opening) if opening >= 0 else None
         if is_body:
             break
     if end is None:
@@ -198,11 +192,12 @@ def _mlir_spans(text: str, start: int, earliest: int) -> list[Span]:
     if text[start] == '"' and re.compile(r"\s*+\)").match(text, end):
         end = _line_end(text, text.index(")", end))
     elif place := re.compile(r"\s*+loc\(").match(text, end):
-        end = _past_location(text, place.end() - 1, _line_end(text, place.end()))
+        stop = _line_end(text, place.end())
+        end = _past_closing(_PARENTHESIS, text, place.end() - 1, stop) or stop
     spans = [*_aliases_before(text, start, earliest), (start, end)]
     defined = {text[a:b].split("=")[0].strip() for a, b in spans[:-1]}
     has_locations = text.find("loc(#", start, end) >= 0
-    while (following := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+    while (following := _past_blank(text, end, len(text))) < len(text):
         stop = _line_end(text, following)
         name = text[following:stop].split("=")[0].strip()
         if text.startswith("{-#", following):
@@ -213,18 +208,9 @@ def _mlir_spans(text: str, start: int, earliest: int) -> list[Span]:
         end = stop
     last = text.rfind("\n", 0, end) + 1
     if last > start and (alias := _LOCATION_ALIAS.match(text, last, end)):
-        end = _past_location(text, alias.end() - 1, end)
+        # What follows is left out, such as the end of the string that holds the module.
+        end = _past_closing(_PARENTHESIS, text, alias.end() - 1, end) or end
     return [*spans[:-1], (start, end)]
-
-
-def _past_location(text: str, start: int, stop: int) -> int:
-    """Leaves out what follows the closing bracket, such as the end of the string that holds the module."""
-    depth = 0
-    for match in _PARENTHESIS.finditer(text, start, stop):
-        depth += (match[0] == "(") - (match[0] == ")")
-        if depth == 0:
-            return match.end()
-    return stop
 
 
 def _aliases_before(text: str, start: int, earliest: int) -> list[Span]:
@@ -243,6 +229,7 @@ def _aliases_before(text: str, start: int, earliest: int) -> list[Span]:
 
 
 def _fragment(text: str) -> list[Found]:
+    """Find the lines of code in a text that has no header."""
     starts = [0, *(match.end() for match in re.finditer("\n", text))]
     hlo, mlir = (sum(1 for start in starts if code.match(text, start)) for code in (_HLO_CODE, _MLIR_CODE))
     if not (hlo or mlir):
@@ -276,7 +263,7 @@ def _part_spans(text: str, start: int, stop: int, language: str) -> list[Span]:
 
 
 def _merit(text: str, module: Found) -> tuple[bool, bool, int, int]:
-    """Of the modules with collectives, a compiled one comes first, then the one with most, then the last."""
+    """Rank a module. Of those with collectives, a compiled one comes first, then the one with most, then the last."""
     collectives = sum(len(_GROUPS.findall(text, *span)) for span in module.spans)
     compiled = "is_scheduled=true" in text[module.start : _line_end(text, module.start)]
     return bool(collectives), compiled, collectives, module.start
@@ -298,7 +285,7 @@ def _other_modules(text: str, found: list[Found], chosen: Found) -> str | None:
 
 
 def _stray_collective(text: str, found: list[Found]) -> str | None:
-    """A collective outside the modules is either quoted from them, or lost."""
+    """Word a warning about a collective outside the modules, unless it is quoted from them."""
     spans = [span for module in found for span in module.spans]
     strays = (match for gap in _gaps(text, spans) for match in _STRAY.finditer(text, *gap) if match[1])
     for seen, groups in enumerate(strays):

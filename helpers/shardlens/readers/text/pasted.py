@@ -41,7 +41,7 @@ _EDGE = 1 << 19
 
 
 def unwrap(text: str) -> str:
-    """The compiler's own lines, among whatever prose stood around them."""
+    """Restore the compiler's own lines. Prose that stood around them stays."""
     text = joined = _join_wrapped(plain_characters(text))
     for _ in range(3):  # A repr inside JSON is escaped twice.
         text, before = unescape(text), text
@@ -67,7 +67,7 @@ def plain_characters(text: str) -> str:
     if "\x1b" in text:
         text = _ANSI.sub("", text)
     for control in "\0\x1a\f":
-        text = text.replace(control, "") if control in text else text
+        text = text.replace(control, "")
     if _near_an_end("<br", text):
         text = re.sub(r"<br ?/?>\n?", "\n", text)
     if "&" in text and re.search(r"tensor&lt;|-&gt;|=&quot;|&nbsp;", text):

@@ -1,7 +1,9 @@
 """Take off what a logger, a mail program or an editor put before every line."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 
 from shardlens.model.errors import ShardlensError
@@ -40,11 +42,12 @@ def strip_prefixes(text: str) -> str:
     prefix = re.compile(rf"(?m)^[ \t]*+({'|'.join(sorted(templates, key=len, reverse=True))}) ?(.*)")
     if sum(1 for match in prefix.finditer(text) if _HEADER.match(match[2])) > 1:
         text = _one_process(text, prefix)
-    return prefix.sub(lambda match: unquoted(match[1], match[2]), text)
+    return prefix.sub(without_prefix, text)
 
 
-def unquoted(prefix: str, rest: str) -> str:
-    """A prefix that ends in a quote mark opens a string, as in a log of JSON records."""
+def without_prefix(line: re.Match[str]) -> str:
+    """Give the rest of a line. A prefix that ends in a quote mark opens a string, as in a log of JSON records."""
+    prefix, rest = line.groups()
     quote = prefix[-1]
     if quote not in _REST_OF_STRING or prefix.count(quote) % 2 == 0:
         return rest
@@ -54,31 +57,37 @@ def unquoted(prefix: str, rest: str) -> str:
     return rest.rstrip().removesuffix(",").removesuffix(quote)
 
 
-def _one_process(text: str, prefix: re.Pattern[str]) -> str:
-    """Where several processes wrote at once, blank the lines of all but one.
+def find_writer(records: list[re.Match[str]], starts: list[re.Match[str]]) -> Callable[[re.Match[str]], str] | None:
+    """If several processes wrote these prefixed lines at once, give a function that names a line's process.
 
-    A number in the prefix names the process if its values take turns, and each comes with a module's header.
+    A number in the prefix names the process if its values take turns, and each comes with one of the `starts`.
     """
 
-    def number(match: re.Match[str], field: int) -> str:
-        return "".join(re.findall(r"\d+", match[1])[field : field + 1])
+    def number(place: int, line: re.Match[str]) -> str:
+        return "".join(re.findall(r"\d+", line[1])[place : place + 1])
 
+    for place in range(len(re.findall(r"\d+", starts[0][1])) if len(starts) > 1 else 0):
+        writer = partial(number, place)
+        writers = list(map(writer, records))
+        if set(writers) == set(map(writer, starts)) and sum(1 for _ in groupby(writers)) > len(starts):
+            return writer
+    return None
+
+
+def _one_process(text: str, prefix: re.Pattern[str]) -> str:
+    """Where several processes wrote the same module at once, blank the lines of all but the first."""
     code = [match for match in prefix.finditer(text) if STARTS_AS_CODE.match(match[2])]
     headers = [match for match in code if _HEADER.match(match[2])]
-    for field in range(len(re.findall(r"\d+", headers[0][1]))):
-        writers = [number(match, field) for match in code]
-        written: dict[str, list[str]] = {number(match, field): [] for match in headers}
-        if written.keys() == set(writers) and sum(1 for _ in groupby(writers)) > len(headers):
-            break
-    else:
+    writer = find_writer(code, headers)
+    if writer is None:
         return text
-    for writer, match in zip(writers, code, strict=True):
-        written[writer].append(match[2].strip())
-    kept = number(headers[0], field)
-    if other := next((match for match in headers if written[number(match, field)] != written[kept]), None):
+    written, kept = defaultdict(list), writer(headers[0])
+    for match in code:
+        written[writer(match)].append(match[2].strip())
+    if other := next((match for match in headers if written[writer(match)] != written[kept]), None):
         line = text.count("\n", 0, other.start()) + 1
         raise ShardlensError(
             f"The lines of several processes are mixed, and the module that starts on line {line} differs from the "
             "first. Keep the lines of one process, as grep does, and read those."
         )
-    return prefix.sub(lambda match: match[0] if number(match, field) == kept else "", text)
+    return prefix.sub(lambda match: match[0] if writer(match) == kept else "", text)
