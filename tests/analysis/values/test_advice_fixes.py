@@ -9,7 +9,7 @@ import pytest
 from jax import P, lax
 
 import shardlens as sl
-from shardlens.analysis.values.advice_fixes import AdviceFix
+from shardlens.analysis.values.advice import AdviceFix
 from tests.analysis.programs import EXPLICIT, GRID, LINE, code_of, on, per_shard, shaped
 
 ROWS, COLUMNS, WHOLE = ("x",), (None, "x"), ()

@@ -1,8 +1,8 @@
 """Follow one array back to what made it and on to what uses it, through tuples, fusions, calls and loops."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 from shardlens.model.hlo.graph import Computation, Instruction
 from shardlens.model.hlo.operations import PARTIAL_READS
@@ -15,6 +15,7 @@ _SHORT = 24
 """A computation with fewer instructions, as most fusions are, is quicker to search than to index."""
 _LONGEST_PATH = 400
 """Bounds every walk, since damaged text may hold cycles."""
+_T = TypeVar("_T")
 
 
 class HloValue(NamedTuple):
@@ -42,6 +43,17 @@ class Use(NamedTuple):
     """The loops that the array entered on its way."""
 
 
+def reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> Iterator[_T]:
+    """Walk a graph breadth first, and yield each node once."""
+    queue = list(dict.fromkeys(starts))
+    seen = set(queue)
+    for node in queue:
+        yield node
+        new = [each for each in dict.fromkeys(neighbours(node)) if each not in seen]
+        seen.update(new)
+        queue += new
+
+
 def loop_of(computation: Computation) -> Instruction | None:
     """The loop whose body or condition this is."""
     callers = computation.callers
@@ -52,8 +64,6 @@ class Dataflow:
     def __init__(self, *, through_copies: bool = True, through_barriers: bool = True) -> None:
         passes = {"copy": through_copies, "opt-barrier": through_barriers}
         self._aliases = tuple(alias for alias in _ALIASES if passes.get(alias, True))
-        self._passages = frozenset({*_CALLS, *self._aliases, "get-tuple-element", "tuple", "while", "conditional"})
-        """A value may pass through these unchanged."""
         self._users: dict[Computation, dict[Instruction, list[tuple[Instruction, int]]]] = {}
         self._elements: dict[Instruction, dict[int | None, list[tuple[Instruction, int]]]] = {}
         self._parameters: dict[Computation, dict[int | None, Instruction]] = {}
@@ -189,22 +199,17 @@ class Dataflow:
                         pending.append((HloValue(state, path, calls), loops))
             for user, number in self._direct_users(instruction, path)[:_LONGEST_PATH]:
                 opcode = user.opcode
-                if opcode not in self._passages:
-                    yield Use(user, number, value, loops)
-                elif opcode == "get-tuple-element":
+                if opcode == "get-tuple-element":
                     pending.append((HloValue(user, path[1:], calls), loops))
                 elif opcode == "tuple":
                     pending.append((HloValue(user, (number, *path), calls), loops))
                 elif opcode in self._aliases:
                     pending.append((HloValue(user, path, calls), loops))
-                elif user.callees and (number or opcode != "conditional"):
-                    if opcode == "conditional":
-                        callees, number = user.callees[number - 1 : number], 0
-                    else:
-                        callees = user.callees
+                elif user.callees and (opcode in _CALLS or opcode == "while" or (opcode == "conditional" and number)):
                     inside = (*loops, user) if opcode == "while" else loops
-                    for callee in callees:
-                        if parameter := self.parameter(callee, number):
+                    is_branch = opcode == "conditional"
+                    for callee in user.callees[number - 1 : number] if is_branch else user.callees:
+                        if parameter := self.parameter(callee, 0 if is_branch else number):
                             pending.append((HloValue(parameter, path, (*calls, user)), inside))
                 else:
                     yield Use(user, number, value, loops)

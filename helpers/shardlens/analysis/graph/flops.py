@@ -12,8 +12,7 @@ from shardlens.model.hlo.operations import PRODUCTS
 from shardlens.model.hlo.shapes import array, leaves, parse_shape
 from shardlens.model.report.traffic import total
 
-_PRODUCTS = PRODUCTS | {"custom-call"}
-_LIBRARY_PRODUCT = re.compile(r'custom_call_target="[^"]*?(?:gemm|matmul|conv(?:[A-Z"]|olution)|fmha)')
+_LIBRARY_MATMUL = re.compile(r'custom_call_target="[^"]*?(?:gemm|matmul|conv(?:[A-Z"]|olution)|fmha)')
 _CONTRACTED = re.compile(r'lhs_contracting_dimensions\\?":\[([^\]]*+)\]')
 _LABELS = re.compile(r"([\w?]+)_([\w?]+)->([\w?]+)")
 _RAGGED = re.compile(r'"num_groups_in_ragged_dot":"([1-9]\d{0,8})"')
@@ -29,16 +28,16 @@ def is_product(instruction: Instruction) -> bool:
     """Whether it multiplies matrices or convolves, by itself or in a vendor's library."""
     opcode = instruction.opcode
     if opcode == "custom-call":
-        return bool(_LIBRARY_PRODUCT.search(instruction.attributes) or _stated_flops(instruction))
+        return bool(_LIBRARY_MATMUL.search(instruction.attributes) or _stated_flops(instruction))
     return opcode in PRODUCTS
 
 
 Known = dict[Computation, int | None]
-Filter = Callable[[Instruction], float]
+Weight = Callable[[Instruction], float]
 """How many times a matmul's FLOPs count."""
 
 
-def flops(calls: CallGraph, counts: Filter | None = None) -> int | None:
+def flops(calls: CallGraph, counts: Weight | None = None) -> int | None:
     """Count the FLOPs of all matmuls and convolutions, each weighted by `counts`.
 
     A conditional counts as its most expensive branch.
@@ -47,17 +46,17 @@ def flops(calls: CallGraph, counts: Filter | None = None) -> int | None:
     return total(times(_inside(root, calls, known, counts), count) for root, count in calls.roots.items())
 
 
-def _inside(computation: Computation, calls: CallGraph, known: Known, counts: Filter | None) -> int | None:
+def _inside(computation: Computation, calls: CallGraph, known: Known, counts: Weight | None) -> int | None:
     if computation not in known:
-        parts = [flops_of(i, calls, known, counts) for i in computation.steps if i.callees or i.opcode in _PRODUCTS]
-        known[computation] = total(parts) if parts else 0
+        steps = (step for step in computation.steps if step.callees or is_product(step))
+        known[computation] = total(flops_of(step, calls, known, counts) for step in steps)
     return known[computation]
 
 
-def flops_of(instruction: Instruction, calls: CallGraph, known: Known, counts: Filter | None = None) -> int | None:
+def flops_of(instruction: Instruction, calls: CallGraph, known: Known, counts: Weight | None = None) -> int | None:
     if not instruction.callees or is_flash_attention(instruction):  # Its callee only modifies the scores.
         weight = is_product(instruction) and (counts(instruction) if counts else 1)
-        own = product_flops(instruction) if weight else 0
+        own = matmul_flops(instruction) if weight else 0
         return own if weight == 1 or not own else round(own * weight)
     if instruction.opcode == "fusion":
         body = instruction.callees[0]
@@ -76,30 +75,30 @@ def _sizes(text: str) -> tuple[int, ...] | None:
     return None if shape is None or shape.size is None else tuple(dim or 0 for dim in shape.dims)
 
 
-def product_flops(product: Instruction) -> int | None:
-    if stated := _stated_flops(product):
+def matmul_flops(matmul: Instruction) -> int | None:
+    if stated := _stated_flops(matmul):
         return stated
-    if is_flash_attention(product):
-        return (found := attention_flops(product)) and found.total
-    if len(product.operands) < 2 or not array(product.operands[0].shape):
+    if is_flash_attention(matmul):
+        return (found := attention_flops(matmul)) and found.total
+    if len(matmul.operands) < 2 or not array(matmul.operands[0].shape):
         return None
-    left, right, result = (_sizes(i.shape) for i in (*product.operands[:2], product))
+    left, right, result = (_sizes(i.shape) for i in (*matmul.operands[:2], matmul))
     if left is None or right is None or result is None:
         return None
-    if product.opcode == "convolution" or "__cudnn$conv" in product.attributes:
+    if matmul.opcode == "convolution" or "__cudnn$conv" in matmul.attributes:
         # cuDNN's gradients carry the window and labels of the forward convolution, whose FLOPs they have.
-        if "$convBackwardInput" in product.attributes:
+        if "$convBackwardInput" in matmul.attributes:
             left, result = result, left
-        elif "$convBackwardFilter" in product.attributes:
+        elif "$convBackwardWeight" in matmul.attributes:
             right, result = result, right
-        window = (product.attribute("window") or "").partition("}")[0]
-        labels = _LABELS.match(product.attribute("dim_labels") or "")
+        window = (matmul.attribute("window") or "").partition("}")[0]
+        labels = _LABELS.match(matmul.attribute("dim_labels") or "")
         return _convolution_flops(labels.groups(), window, left, right, result) if labels else None
-    if product.opcode in ("dot", "ragged-dot", "scaled-dot"):
-        contracted = product.numbers("lhs_contracting_dims")
-        if set(contracted) & set(product.numbers("lhs_ragged_dims")):
+    if matmul.opcode in ("dot", "ragged-dot", "scaled-dot"):
+        contracted = matmul.numbers("lhs_contracting_dims")
+        if set(contracted) & set(matmul.numbers("lhs_ragged_dims")):
             result = result[1:]  # The groups share out the contracted dimension, and each has a result of its own.
-    elif match := _CONTRACTED.search(product.attributes):
+    elif match := _CONTRACTED.search(matmul.attributes):
         contracted = integers(match[1])
     else:
         return None

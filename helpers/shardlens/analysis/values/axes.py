@@ -1,7 +1,7 @@
 """Name the mesh axes of a sharding. Compilers print some shardings as lists of devices, and rename axes in others."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,6 +17,27 @@ class Named(NamedTuple):
     """For each dimension, the slowest axis first. Empty if the array is whole."""
     unreduced: Axes
     manual: Axes
+
+
+class MeshAxes:
+    """The named axes of all the meshes that a program runs on."""
+
+    def __init__(self, meshes: tuple[Mesh, ...], devices: int) -> None:
+        self.meshes, self.devices = meshes, devices
+        self.sizes: dict[str, int] = {}
+        """Of every axis, in the mesh's order."""
+        for mesh in meshes:
+            self.sizes |= {axis: n for axis, n in zip(mesh.axes, mesh.sizes, strict=True) if axis not in self.sizes}
+        self._named: dict[int, tuple[Named, Sharding]] = {}
+        """By `id`, since a sharding over many devices is slow to hash. Holding the sharding keeps that valid."""
+
+    def of(self, sharding: Sharding) -> Named:
+        if id(sharding) not in self._named:
+            self._named[id(sharding)] = named(sharding, sharding.block_of, sharding.term_of, self.meshes), sharding
+        return self._named[id(sharding)][0]
+
+    def ordered(self, axes: Container[str]) -> Axes:
+        return tuple(axis for axis in self.sizes if axis in axes)
 
 
 @lru_cache(maxsize=1024)

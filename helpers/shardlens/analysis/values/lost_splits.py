@@ -1,15 +1,14 @@
 """Follow an array that several devices hold alike back to the operation that lost its split."""
 
 import re
-from functools import cache
+from collections.abc import Container
 from typing import NamedTuple
 
 from shardlens.analysis.values.axes import UNNAMED
-from shardlens.analysis.values.intermediates import CARRY, ENTER, LEAVE, Intermediates, Node
+from shardlens.analysis.values.intermediates import CARRY, ENTER, LEAVE, Node
 from shardlens.model.hlo.operations import ELEMENTWISE, PRODUCTS, REARRANGING, of_opcode, of_primitive
 
 _WEIGHTS = re.compile(r"\bw\w?\d*(?:\b|_)|weight|param|kernel|model|table|embed", re.IGNORECASE)
-_PART = re.compile(r"(.*):\(\d+\)(\d+)")
 _PASSES_ON = ELEMENTWISE | REARRANGING | {CARRY, ENTER, "slice", "dynamic-slice", "all-gather"}
 _STACKS = ("concatenate", "pad", "dynamic-update-slice")
 _FARTHEST = 40
@@ -26,41 +25,26 @@ class Trail(NamedTuple):
     """Of the smallest array on the way. A mean that is subtracted says little about the difference."""
 
 
-def pieces(arrays: Intermediates, node: Node) -> dict[str, int]:
-    """Into how many different parts each mesh axis cuts it."""
-    found: dict[str, int] = {}
-    for axes in (*arrays.spec(node), node.differs, arrays.names(node.sharding).unreduced):
-        for name in axes:
-            part = _PART.fullmatch(name)
-            axis, count = (part[1], int(part[2])) if part else (name, arrays.sizes.get(name, 2))
-            found[axis] = found.get(axis, 1) * count
-    return found
+def contracted_axes(matmul: Node, side: int, operand: Node | None = None) -> set[str]:
+    """The axes that split the contracted dimensions of its left (0) or right (1) operand, or of one in its place."""
+    dims = matmul.instruction.numbers("rhs_contracting_dims" if side else "lhs_contracting_dims")
+    spec = (operand or matmul.inputs[side]).spec
+    return {axis for dim in dims if dim < len(spec) for axis in spec[dim]}
 
 
-def summed_axes(arrays: Intermediates, matmul: Node, side: int) -> set[str]:
-    """The axes that split the dimensions which it contracts, in its left (0) or right (1) operand."""
-    spec = arrays.spec(matmul.inputs[side])
-    return {axis for dim in contracted(matmul, side) if dim < len(spec) for axis in spec[dim]}
-
-
-def contracted(matmul: Node, side: int) -> list[int]:
-    return matmul.instruction.numbers(f"{('lhs', 'rhs')[side]}_contracting_dims")
-
-
-def gathers(arrays: Intermediates, matmul: Node) -> bool:
+def gathers(matmul: Node) -> bool:
     """Whether an operand is split along a dimension that the result keeps, and the result is not."""
-    kept = {axis for axes in arrays.spec(matmul) for axis in axes}
     return matmul.opcode == "dot" and any(
-        {axis for axes in arrays.spec(operand) for axis in axes} - kept - summed_axes(arrays, matmul, side)
+        operand.split_over - matmul.split_over - contracted_axes(matmul, side)
         for side, operand in enumerate(matmul.inputs[:2])
     )
 
 
-def is_constraint(arrays: Intermediates, node: Node) -> bool:
+def is_constraint(node: Node) -> bool:
     """Whether it is how the user asks for a sharding."""
-    primitive = arrays.origin(node).primitive
+    primitive = node.origin.primitive
     if primitive == "shard_map":  # What the compiler adds inside one borrows its name.
-        return node.opcode == "copy" and not node.region and any(user.opcode == ENTER for user in arrays.users[node])
+        return node.opcode == "copy" and not node.region and any(user.opcode == ENTER for user in node.users)
     return of_primitive(primitive).role == "reshard" or primitive.startswith("all_gather")
 
 
@@ -73,35 +57,30 @@ def stored(node: Node) -> Node | None:
     return node if node.opcode == "parameter" else None
 
 
-class Trails:
+class Trails(dict[Node, Trail]):
     """The trail of every array, for the mesh axes in `idle`. `repeated` are the matmuls that those do not divide."""
 
-    def __init__(self, arrays: Intermediates, idle: frozenset[str], repeated: set[Node]) -> None:
-        self._arrays, self._idle, self._repeated = arrays, idle, repeated
-        self._pieces = cache(lambda node: pieces(arrays, node))
-        self._trails: dict[Node, Trail] = {}
+    def __init__(self, nodes: list[Node], idle: frozenset[str], repeated: Container[Node]) -> None:
+        self.idle, self._repeated = idle, repeated
         # The second round brings what one iteration of a loop loses to the next.
-        for _ in range(2 if any(node.opcode == CARRY for node in arrays.nodes) else 1):
-            for node in arrays.nodes:
-                self._trails[node] = self._follow(node)
-
-    def __getitem__(self, node: Node) -> Trail:
-        return self._trails[node]
+        for _ in range(2 if any(node.opcode == CARRY for node in nodes) else 1):
+            for node in nodes:
+                self[node] = self._follow(node)
 
     def through(self, node: Node, operand: Node) -> Trail:
         """The trail that leads back through one operand."""
-        if self.loses(node, operand):
+        if self._loses(node, operand):
             return Trail(node, operand, min(node.size, operand.size)) if node.size > 1 else Trail(node)
-        trail = self._trails.get(operand) or Trail(operand)
+        trail = self.get(operand) or Trail(operand)
         return trail._replace(size=min(trail.size, node.size))
 
-    def loses(self, node: Node, operand: Node) -> bool:
-        before, after = self._pieces(operand), self._pieces(node)
+    def _loses(self, node: Node, operand: Node) -> bool:
+        before, after = operand.pieces, node.pieces
         if node.opcode == LEAVE:
             return False
         if UNNAMED in before or UNNAMED in after:
-            return (self._arrays.copies(operand) or 1) < (self._arrays.copies(node) or 1)
-        return any(count > after.get(axis, 1) for axis, count in before.items() if axis in self._idle)
+            return (operand.copies or 1) < (node.copies or 1)
+        return any(count > after.get(axis, 1) for axis, count in before.items() if axis in self.idle)
 
     def is_sum(self, trail: Trail) -> bool:
         """Whether the split is lost by summing over it. Nothing is wasted yet: each device does its own part."""
@@ -109,7 +88,7 @@ class Trails:
         if split is None:
             return False
         if end.opcode in PRODUCTS:
-            return end not in self._repeated and not gathers(self._arrays, end)
+            return end not in self._repeated and not gathers(end)
         return end.opcode == "all-reduce" or of_opcode(end.opcode).role == "reduction" or split.sharding.unreduced
 
     def _follow(self, node: Node) -> Trail:
@@ -139,11 +118,10 @@ class Trails:
         argument = stored(matmul.inputs[side])
         if argument is None:
             return False
-        return bool(_WEIGHTS.search(self._arrays.name(argument))) or (side == 1 and self.would_sum(matmul, 1, trail))
+        return bool(_WEIGHTS.search(argument.name)) or (side == 1 and self.would_sum(matmul, 1, trail))
 
     def would_sum(self, matmul: Node, side: int, trail: Trail) -> bool:
         """Whether the split that an operand lost lay along a dimension that the matmul contracts."""
         if not trail.split or trail.split.array.dims != matmul.inputs[side].array.dims:
             return False
-        spec = self._arrays.spec(trail.split)
-        return any(not self._idle.isdisjoint(spec[dim]) for dim in contracted(matmul, side) if dim < len(spec))
+        return not self.idle.isdisjoint(contracted_axes(matmul, side, trail.split))
