@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 
 from shardlens.analysis.graph.dataflow import Dataflow
 from shardlens.analysis.graph.trip_counts import trip_count
@@ -28,6 +29,7 @@ class CollectiveCall:
 
 
 def times(a: int | None, b: int | None) -> int | None:
+    """Multiply two counts, of which None is unknown."""
     if a == 0 or b == 0:
         return 0
     return None if a is None or b is None or a * b > _MOST_RUNS else a * b
@@ -36,7 +38,8 @@ def times(a: int | None, b: int | None) -> int | None:
 class CallGraph:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.flow = graph, Dataflow()
-        self._trips: dict[Instruction, int | None] = {}
+        self.trips = cache(partial(trip_count, flow=self.flow))
+        """How many iterations a loop runs; None if unknown."""
         self._steps: dict[Computation, list[Instruction]] = {}
         """The instructions that are or hold collectives."""
         self._sites: dict[Computation, int] = {}
@@ -81,11 +84,6 @@ class CallGraph:
             raise ShardlensError(
                 f"Calls and loops nest more than {MAX_NESTING} deep, the limit, at line {computation.line}."
             )
-
-    def trips(self, loop: Instruction) -> int | None:
-        if loop not in self._trips:
-            self._trips[loop] = trip_count(loop, self.flow)
-        return self._trips[loop]
 
     def runs(self, caller: Instruction, position: int) -> int | None:
         """How often `caller` runs its callee at this position, each time that it runs itself."""

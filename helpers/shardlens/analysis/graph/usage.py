@@ -1,7 +1,8 @@
 """What becomes of the array that a collective delivers: a short walk along its uses."""
 
+import math
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from shardlens.analysis.graph.calls import CallGraph
@@ -9,7 +10,7 @@ from shardlens.analysis.graph.dataflow import FEW_USES, Dataflow, HloValue, Use
 from shardlens.analysis.graph.flops import is_product
 from shardlens.analysis.traffic.transfers import done_of
 from shardlens.model.hlo.graph import Instruction
-from shardlens.model.hlo.operations import ELEMENTWISE, REARRANGING, of_primitive
+from shardlens.model.hlo.operations import ELEMENTWISE, PARTIAL_READS, REARRANGING, of_primitive
 from shardlens.model.hlo.origin import Origin
 from shardlens.model.hlo.shapes import size
 from shardlens.model.report.cause import Kind
@@ -17,7 +18,7 @@ from shardlens.model.report.cause import Kind
 _MOST_USES = 96
 _MOST_CASTS = 4
 _EXTENDING = ("pad", "concatenate", "reverse", "dynamic-update-slice")
-_WHOLE = ("sort", "fft", "cholesky", "triangular-solve", "topk", "select-and-scatter", "scatter")
+_WHOLE = ("sort", "fft", "cholesky", "triangular-solve", "topk", "select-and-scatter", "scatter", "custom-call")
 _MARKERS = ("ConcatBitcast", "AssumeGatherIndicesInBound")
 _PREFETCH = ("slice-start", "slice-done")
 
@@ -46,20 +47,6 @@ class Usage:
     users: list[Origin] = field(default_factory=list)
     """Of the operations met, nearest first, those with a line."""
 
-    def keep(self, fraction: float) -> None:
-        if self.kept is not None:
-            self.kept += fraction
-
-    def needs(self, cause: Kind, origin: Origin) -> None:
-        if cause == "along" and origin.primitive and _role(origin) not in ("along", "scatter", "solver"):
-            return  # The compiler's own cutting and joining, in the name of some other operation.
-        self.insists(cause, origin)
-
-    def insists(self, cause: Kind, origin: Origin) -> None:
-        # One gather may serve both passes, and the forward one comes first.
-        if self.need is None or (self.need[1].backward and origin.backward is False):
-            self.need = cause, origin
-
     @property
     def first_user(self) -> Origin | None:
         return min(self.users, key=lambda user: bool(user.backward), default=None)
@@ -70,57 +57,46 @@ def follow(calls: CallGraph, start: HloValue, inherited: Origin | None, *, thoro
 
     Unless `thorough`, stop early, or once all of it is known to be read. `inherited` names no real user.
     """
-    found = _Walk(calls, untouched=thorough).run(start, inherited, thorough=thorough)
-    found.kept = found.kept and min(1.0, found.kept)
-    return found
+    walk = _Walk(calls, inherited, untouched=thorough)
+    # The runs are those of the loops entered. Past a slice, or any other use that has been counted, they are 0.
+    pending: deque[tuple[HloValue, float]] = deque([(start, 1.0)])
+    seen: set[tuple[Instruction | None, int, bool]] = set()
+    while pending:
+        value, runs = pending.popleft()
+        for use in calls.flow.uses(value):
+            if (key := (use.user, use.number, bool(runs))) in seen:
+                continue
+            seen.add(key)
+            if len(seen) > (_MOST_USES if thorough else FEW_USES) or use.number < 0:
+                return replace(walk.found, kept=None)
+            counts = (math.inf if count is None else max(1, count) for count in map(calls.trips, use.loops))
+            if onward := walk.visit(use, runs and runs * math.prod(counts)):
+                pending.append(onward)
+            if not thorough and walk.kept >= 1:
+                return replace(walk.found, kept=1.0)
+    return replace(walk.found, kept=min(1.0, walk.kept) or None)
 
 
 class _Walk:
-    def __init__(self, calls: CallGraph, *, untouched: bool) -> None:
-        self._flow, self._calls, self._origin = calls.flow, calls, calls.graph.origin
+    def __init__(self, calls: CallGraph, inherited: Origin | None, *, untouched: bool) -> None:
+        self._graph, self._flow, self._inherited = calls.graph, calls.flow, inherited
+        self.found, self.kept = Usage(), 0.0
         self._untouched = untouched
         """Whether it is a gathered array on which no arithmetic has been done yet."""
         self._cuts: set[tuple] = set()
         """The dynamic slices that have been counted."""
 
-    def run(self, start: HloValue, inherited: Origin | None, *, thorough: bool) -> Usage:
-        found = Usage()
-        # The runs are those of the loops entered. Past a slice, or any other use that has been counted, they are 0.
-        pending: deque[tuple[HloValue, float]] = deque([(start, 1.0)])
-        seen: set[tuple[Instruction | None, int, bool]] = set()
-        while pending:
-            value, runs = pending.popleft()
-            for use in self._flow.uses(value):
-                key = use.user, use.number, bool(runs)
-                if key in seen:
-                    continue
-                seen.add(key)
-                if len(seen) > (_MOST_USES if thorough else FEW_USES) or use.number < 0:
-                    found.kept = None
-                    return found
-                inner = runs
-                for loop in use.loops if runs else ():
-                    trips = self._calls.trips(loop)
-                    inner *= float("inf") if trips is None else max(1, trips)
-                if onward := self._visit(use, inner, found, inherited):
-                    pending.append(onward)
-                if not thorough and (found.kept or 0) >= 1:
-                    return found
-        if not seen or not found.kept:
-            found.kept = None
-        return found
-
-    def _visit(self, use: Use, runs: float, found: Usage, inherited: Origin | None) -> tuple[HloValue, float] | None:
-        user = use.user
+    def visit(self, use: Use, runs: float) -> tuple[HloValue, float] | None:
+        """Note what one use does with the array, and say where to go on."""
+        found, user = self.found, use.user
         if user is None:
-            found.returned |= bool(runs) and bool(self._calls.graph.entry)
-            found.keep(runs and 1)
+            found.returned |= bool(runs and self._graph.entry)
+            self.kept += bool(runs)
             return None
-        opcode, result = user.opcode, HloValue(user, (), use.value.calls)
-        origin = self._origin(user)
+        opcode, result, origin = user.opcode, HloValue(user, (), use.value.calls), self._graph.origin(user)
         if not origin.source and is_product(user):
-            origin = self._name_of_product(result) or origin
-        if origin.is_operation and origin.source and (origin != inherited or opcode not in REARRANGING):
+            origin = self._name_of_matmul(result) or origin
+        if origin.is_operation and origin.source and (origin != self._inherited or opcode not in REARRANGING):
             found.users.append(origin)
         if opcode == "bitcast" and runs and (size(user.shape) or 0) < (size(user.operands[0].shape) or 0):
             found.trimmed = True
@@ -131,29 +107,32 @@ class _Walk:
             return result, runs
         if user.kind == "all-gather":
             found.regathered = bool(runs)
-            end = self._gathered(user, use.number)
-            found.keep(0 if end else 1)
-            return (end, runs) if end else None
-        if opcode in ("slice", "dynamic-slice", "gather") and use.number == 0:
-            found.sliced_in_loop |= bool(use.loops)
-            return self._slice(result, origin, runs, found)
-        found.keep(runs and 1)
-        if is_product(user) or _role(origin) == "product" or _is_kernel(user, origin):
-            found.multiplied = found.multiplied or _role(origin) != "solver"
-            if runs or found.cut == "shard":
-                found.needs("along" if _role(origin) == "solver" else "product", origin)
+            end = done_of(user, self._flow) if opcode.endswith("-start") else user
+            if end and not (user.parent.callers and user.parent.callers[0].opcode == "fusion"):
+                return HloValue(end, (use.number,) if end.shape.startswith("(") else ()), runs
+            self.kept += 1
             return None
-        if not runs:
-            return (result, 0) if opcode in _EXTENDING else None
-        if opcode in _EXTENDING and (opcode != "dynamic-update-slice" or use.number == 0):
-            found.needs("along", origin)
-            return result, 0
-        if opcode == "reduce-window":
-            found.needs("along", origin)
-        indexes = opcode == "scatter" and use.number
-        if (opcode in _WHOLE and not indexes) or opcode == "custom-call" or origin.primitive in ("sort", "top_k"):
-            found.insists("along", origin)
-        return None
+        if opcode in PARTIAL_READS and use.number == 0:
+            found.sliced_in_loop |= bool(use.loops)
+            return result, self._slice(result, origin, runs)
+        self.kept += bool(runs)
+        role = of_primitive(origin.primitive).role
+        if is_product(user) or role == "product" or _is_kernel(user, origin):
+            found.multiplied |= role != "solver"
+            if runs or found.cut == "shard":
+                self._needs("along" if role == "solver" else "product", origin)
+            return None
+        extends = opcode in _EXTENDING and not (runs and opcode == "dynamic-update-slice" and use.number)
+        whole = opcode in _WHOLE and not (opcode == "scatter" and use.number)
+        along = (extends or opcode == "reduce-window") and _works_along(origin)
+        if runs and (whole or along or origin.primitive in ("sort", "top_k")):
+            self._needs("along", origin)
+        return (result, 0) if extends else None
+
+    def _needs(self, cause: Kind, origin: Origin) -> None:
+        # One gather may serve both passes, and the forward one comes first.
+        if (need := self.found.need) is None or (need[1].backward and origin.backward is False):
+            self.found.need = cause, origin
 
     def _gather_behind(self, value: HloValue) -> tuple[Instruction, tuple[int, ...]] | None:
         """The all-gather that delivers `value`, perhaps in another type or layout."""
@@ -166,54 +145,47 @@ class _Walk:
             value = value.operand(0)
         return None
 
-    def _name_of_product(self, product: HloValue) -> Origin | None:
+    def _name_of_matmul(self, matmul: HloValue) -> Origin | None:
         """A matmul that the compiler has rewritten leaves its name on the reshape after it, or on its fusion."""
-        after = [use.user for use in self._flow.uses(product) if use.user and use.user.opcode in REARRANGING]
-        origins = map(self._origin, [*after, *product.instruction.parent.callers[:1]])
-        return next((origin for origin in origins if _role(origin) == "product"), None)
+        after = [use.user for use in self._flow.uses(matmul) if use.user and use.user.opcode in REARRANGING]
+        origins = map(self._graph.origin, [*after, *matmul.instruction.parent.callers[:1]])
+        return next((origin for origin in origins if of_primitive(origin.primitive).role == "product"), None)
 
-    def _gathered(self, gather: Instruction, number: int) -> HloValue | None:
-        end = done_of(gather, self._flow) if gather.opcode.endswith("-start") else gather
-        if end is None or (gather.parent.callers and gather.parent.callers[0].opcode == "fusion"):
-            return None
-        return HloValue(end, (number,) if end.shape.startswith("(") else ())
-
-    def _slice(self, result: HloValue, origin: Origin, runs: float, found: Usage) -> tuple[HloValue, float]:
-        user = result.instruction
+    def _slice(self, result: HloValue, origin: Origin, runs: float) -> float:
+        """Count what a slice or a lookup reads, and return the runs to go on with."""
+        found, user = self.found, result.instruction
         before, after = size(user.operands[0].shape), size(user.shape)
+        by_device = user.opcode == "dynamic-slice" and starts_by_device(result, self._flow)
         if not runs:
-            if user.opcode == "dynamic-slice" and not found.cut and starts_by_device(result, self._flow):
-                found.cut = "shard"
-            return result, 0
+            found.cut = found.cut or ("shard" if by_device else None)
+            return 0
         if not before or after is None:
-            found.keep(1)
-            return result, 0
-        asked = origin.primitive in ("slice", "dynamic_slice", "gather", "split", "squeeze")
+            self.kept += 1
+            return 0
         if user.opcode == "slice" and not origin.path and 2 * after > before:
             found.trimmed = True
-            return result, runs
+            return runs
         if after == before and user.opcode != "gather":
-            return result, runs
+            return runs
         if user.opcode == "dynamic-slice":
             # The compiler may take one slice of several arrays that it has made from this one.
-            starts = tuple(self._flow.maker(start) for start in result.operands()[1:])
+            starts = map(self._flow.maker, result.operands()[1:])
             cut = user.operands[0].shape, user.shape, tuple((start.instruction, start.path) for start in starts)
             if cut in self._cuts:
-                return result, 0
+                return 0
             self._cuts.add(cut)
-        found.keep(after / before * (1 if user.opcode == "slice" else runs) if after else 0)
-        by_device = user.opcode == "dynamic-slice" and starts_by_device(result, self._flow)
+        self.kept += after / before * (1 if user.opcode == "slice" else runs) if after else 0
         found.by_device |= by_device
         if user.opcode == "gather":
             found.cut = found.cut or "lookup"
-            found.needs("lookup", origin)
-        elif by_device and not asked:
+            self._needs("lookup", origin)
+        elif by_device and origin.primitive not in ("slice", "dynamic_slice", "gather", "split", "squeeze"):
             found.cut = found.cut or "shard"
         else:
             found.cut = found.cut or "slice"
-            if _role(origin) != "product":
-                found.needs("along", origin)
-        return result, 0
+            if _works_along(origin):
+                self._needs("along", origin)
+        return 0
 
 
 def starts_by_device(cut: HloValue, flow: Dataflow) -> bool:
@@ -229,8 +201,9 @@ def starts_by_device(cut: HloValue, flow: Dataflow) -> bool:
     return False
 
 
-def _role(origin: Origin) -> str:
-    return "along" if origin.primitive == "reshape" else of_primitive(origin.primitive).role
+def _works_along(origin: Origin) -> bool:
+    """False for the compiler's own cutting and joining, in the name of some other operation."""
+    return origin.primitive in ("", "reshape") or of_primitive(origin.primitive).role in ("along", "scatter", "solver")
 
 
 def _only_copies(user: Instruction) -> bool:
@@ -241,6 +214,5 @@ def _only_copies(user: Instruction) -> bool:
 
 
 def _is_kernel(user: Instruction, origin: Origin) -> bool:
-    return user.opcode == "custom-call" and (
-        origin.primitive == "pallas_call" or user.word("custom_call_target") == "tpu_custom_call"
-    )
+    is_pallas = origin.primitive == "pallas_call" or user.word("custom_call_target") == "tpu_custom_call"
+    return user.opcode == "custom-call" and is_pallas
