@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -20,8 +20,7 @@ from shardlens.model.report.sites import callers_of
 _HOST = 5
 """XLA's number for the host's memory space."""
 _ALIAS = re.compile(r"\{(\d*)\}: \((\d+), \{")
-_NO_WORK = ("parameter", "constant", "get-tuple-element", "tuple", "bitcast")
-_UNKNOWN = BufferProducer(Origin(), "", "")
+NO_WORK = ("parameter", "constant", "get-tuple-element", "tuple", "bitcast")
 
 
 def _on_chip(allocation: Allocation, platform: str) -> bool:
@@ -58,10 +57,9 @@ def occupancy(graph: Graph, flow: Dataflow, assignment: Assignment | None, platf
         return HloValue(instruction, () if instruction.opcode == "copy-start" else buffer.path) if instruction else None
 
     def describe(buffer: Buffer, kind: Kind, donated: bool = False) -> LiveArray:
-        if (value := value_in(buffer)) is None:
-            return _live(buffer.array, buffer.size, kind, _UNKNOWN, donated)
-        maker = provenance.maker(value)
-        if kind == "temporary" and provenance.is_saved(value, maker.origin):
+        value = value_in(buffer)
+        maker = provenance.maker(value) if value else BufferProducer(Origin(), "", "")
+        if value and kind == "temporary" and provenance.is_saved(value, maker.origin):
             kind = "saved"
         return _live(buffer.array, buffer.size, kind, maker, donated)
 
@@ -87,9 +85,8 @@ def occupancy(graph: Graph, flow: Dataflow, assignment: Assignment | None, platf
         else:
             stays += temporaries(allocation.buffers)
     saved, temporary = (_levels(stays, kind, len(schedule)) for kind in ("saved", "temporary"))
-    work = {t for t, instruction in enumerate(schedule) if instruction and instruction.opcode not in _NO_WORK}
+    work = {t for t, instruction in enumerate(schedule) if instruction and instruction.opcode not in NO_WORK}
     peak = max(range(len(schedule)), key=lambda t: (saved[t] + temporary[t], t in work))
-    times = sorted(work | {peak})
     loops = _outermost_loops(graph)
 
     def moment(time: int) -> Moment:
@@ -102,7 +99,7 @@ def occupancy(graph: Graph, flow: Dataflow, assignment: Assignment | None, platf
     return Occupancy(
         _largest_first(held + [array for buffer, array in stays if buffer.start <= peak <= buffer.end]),
         complete=True,
-        moments=tuple(map(moment, times)),
+        moments=tuple(map(moment, sorted(work | {peak}))),
         on_chip=sum(a.size for a in assignment.allocations if _on_chip(a, platform)),
         host=sum(a.size for a in assignment.allocations if a.space == _HOST),
         constants=sum(a.size for a in assignment.allocations if a.constant),
@@ -129,12 +126,13 @@ def _without_overlaps(buffers: list[Buffer]) -> list[Buffer]:
 
 
 def _levels(stays: list[tuple[Buffer, LiveArray]], kind: str, length: int) -> list[int]:
-    changes: dict[int, int] = defaultdict(int)
+    """The bytes of one kind that are live at each place in the schedule."""
+    changes: Counter[int] = Counter()
     for buffer, array in stays:
         if array.kind == kind:
             changes[buffer.start] += buffer.size
             changes[buffer.end + 1] -= buffer.size
-    return list(accumulate(changes.get(time, 0) for time in range(length)))
+    return list(accumulate(changes[time] for time in range(length)))
 
 
 def _outermost_loops(graph: Graph) -> dict[Computation, int]:
@@ -157,23 +155,17 @@ def _signature(graph: Graph, provenance: Provenance) -> Iterator[LiveArray]:
     aliases = {int(output or 0): int(argument) for output, argument in _ALIAS.findall(graph.header or "")}
     donated = set(aliases.values())
 
-    def arrays(instruction: Instruction) -> Iterator[tuple[int, Array, BufferProducer]]:
+    def arrays(instruction: Instruction, kind: Kind, is_donated: bool = False) -> Iterator[LiveArray]:
         shape = parse_shape(instruction.shape)
         for number, leaf in enumerate(leaves(shape)):
-            if leaf and f"S({_HOST})" not in leaf.text:
-                yield (
-                    number,
-                    leaf,
-                    provenance.maker(HloValue(instruction, (number,) if isinstance(shape, tuple) else ())),
-                )
+            if leaf and f"S({_HOST})" not in leaf.text and not (kind == "output" and number in aliases):
+                maker = provenance.maker(HloValue(instruction, (number,) if isinstance(shape, tuple) else ()))
+                yield _live(leaf, leaf.bytes or 0, kind, maker, is_donated)
 
     for instruction in graph.entry.instructions:
         if instruction.opcode == "parameter":
-            for _, leaf, maker in arrays(instruction):
-                yield _live(leaf, leaf.bytes or 0, "argument", maker, instruction.index in donated)
-    for number, leaf, maker in arrays(root):
-        if number not in aliases:
-            yield _live(leaf, leaf.bytes or 0, "output", maker, False)
+            yield from arrays(instruction, "argument", instruction.index in donated)
+    yield from arrays(root, "output")
 
 
 def _live(array: Array, size: int, kind: Kind, maker: BufferProducer, donated: bool) -> LiveArray:

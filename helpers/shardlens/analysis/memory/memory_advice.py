@@ -2,18 +2,19 @@
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 
+from shardlens.analysis.memory.liveness import NO_WORK
 from shardlens.model.hlo.graph import Graph, Instruction
 from shardlens.model.hlo.shapes import leaves, parse_shape
 from shardlens.model.memory_pool import LARGEST_SHARE, SHARE_VARIABLE, MemoryPool
 from shardlens.model.report.memory_use import STAND_IN_ERROR, MemoryUse
 from shardlens.model.report.occupancy import LiveArray
 from shardlens.model.report.sites import any_layer
-from shardlens.model.report.values import Advice
+from shardlens.model.report.values import Advice, Rule
 from shardlens.model.source import Source
 from shardlens.model.units import format_bytes, plural
 
@@ -44,40 +45,38 @@ class MemoryFix(StrEnum):
     SHRINK_THE_TEMPORARIES = "Split the largest temporaries over more devices, or compute them a block at a time."
 
 
-@dataclass(frozen=True)
-class MemoryFacts:
-    """What is known of a step beside its arrays. A log gives none of it."""
-
-    graph: Graph | None = None
-    pool: MemoryPool | None = None
-    communicates: bool = False
-    copies: Mapping[str, int] = field(default_factory=dict)
-    """For each argument by name, how many devices hold the same part of it."""
-    waste: Sequence[Advice] = ()
-    """The advice that the step gets whether it fits or not."""
+_GROUPS: dict[str, tuple[Rule, str, str]] = {
+    "saved": ("saved-arrays", "Arrays that are saved for the backward pass", MemoryFix.CHECKPOINT),
+    "gathered": ("saved-arrays", "Gathered weights that are saved for the backward pass", MemoryFix.GATHER_AGAIN),
+    "argument": ("large-arguments", "The arguments", MemoryFix.SPLIT_THE_ARGUMENTS),
+    "unread": ("unread-arguments", "Arguments that the step never reads", MemoryFix.DROP_THE_UNREAD),
+    "output": ("large-outputs", "The outputs", MemoryFix.SPLIT_THE_OUTPUTS),
+    "temporary": ("large-temporaries", "Short-lived arrays at the peak", MemoryFix.SHRINK_THE_TEMPORARIES),
+}
+"""For each group of arrays at the peak: its rule, the words for it, and its usual fix."""
 
 
 def recomputed_by_compiler(graph: Graph) -> list[Instruction]:
     """The instructions that XLA has repeated to save memory. It marks their names."""
-    marked = (i for computation in graph.computations for i in computation.instructions if ".remat" in i.name)
+    instructions = (i for computation in graph.computations for i in computation.instructions)
     return [
         instruction
-        for instruction in marked
+        for instruction in instructions
         if _RECOMPUTED.search(instruction.name)
-        and instruction.opcode not in ("get-tuple-element", "tuple", "bitcast", "parameter", "constant")
+        and instruction.opcode not in NO_WORK
         and not any(caller.opcode == "fusion" for caller in instruction.parent.callers)
     ]
 
 
-def advise_on_memory(memory: MemoryUse, peak: Sequence[LiveArray], facts: MemoryFacts) -> list[Advice]:
-    """First how short of memory the step is, then what is free to fix, then each heavy kind of array."""
-    adviser = _MemoryAdviser(memory, peak, facts)
-    free = [each for each in facts.waste if each.cure and adviser.matters(each.wasted_bytes or 0, 0.05)]
-    return [*adviser.limit(), *adviser.compiler(), *free, *adviser.kinds({each.rule for each in free})]
-
-
-def _size(arrays: Sequence[LiveArray]) -> int:
+def _size(arrays: Iterable[LiveArray]) -> int:
     return sum(array.bytes for array in arrays)
+
+
+def _size_by_type(arrays: Iterable[LiveArray]) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for array in arrays:
+        sizes[array.type] += array.bytes
+    return sizes
 
 
 def _heaviest(arrays: Sequence[LiveArray]) -> tuple[str, Source | None]:
@@ -101,19 +100,44 @@ def _heaviest(arrays: Sequence[LiveArray]) -> tuple[str, Source | None]:
     return "; ".join(map(words, shown)), next((group[0].source for group in shown if group[0].source), None)
 
 
-class _MemoryAdviser:
-    def __init__(self, memory: MemoryUse, peak: Sequence[LiveArray], facts: MemoryFacts) -> None:
-        self._memory, self._peak, self._facts = memory, peak, facts
-        self._repeated = recomputed_by_compiler(facts.graph) if facts.graph else []
-        self._capacity = memory.capacity or 0
-        self._over = memory.total - self._capacity if self._capacity else 0
+@dataclass
+class MemoryAdviser:
+    memory: MemoryUse
+    peak: Sequence[LiveArray]
+    graph: Graph
+    pool: MemoryPool | None
+    communicates: bool
+    copies: Mapping[str, int]
+    """For each argument by name, how many devices hold the same part of it."""
+    waste: Sequence[Advice]
+    """The advice that the step gets whether it fits or not."""
 
-    def matters(self, size: int, share: float = _WORTH_TELLING) -> bool:
-        whole = min(self._memory.total, self._capacity or self._memory.total)
+    def __post_init__(self) -> None:
+        self._repeated = recomputed_by_compiler(self.graph)
+        self._capacity = self.memory.capacity or 0
+        self._over = self.memory.total - self._capacity if self._capacity else 0
+
+    def advice(self) -> list[Advice]:
+        """First how short of memory the step is, then what is free to fix, then each heavy kind of array."""
+        free = [each for each in self.waste if each.cure and self._matters(each.wasted_bytes or 0, 0.05)]
+        groups: dict[str, list[LiveArray]] = defaultdict(list)
+        for array in self.peak:
+            is_gathered = array.kind == "saved" and array.operation == "all-gather" and array.argument
+            groups["unread" if array.unread else "gathered" if is_gathered else array.kind].append(array)
+        if any(each.rule in ("not-donated", "unused-donation") for each in free):
+            groups.pop("output", None)
+        if any(each.rule in ("whole-weights", "whole-optimizer-state") for each in free):
+            groups.pop("argument", None)
+        ranked = sorted(groups.items(), key=lambda item: -_size(item[1]))[:_MOST_NAMED]
+        heavy = [self._heavy(group, arrays) for group, arrays in ranked if self._matters(_size(arrays))]
+        return [*self._limit(), *self._compiler(), *free, *heavy]
+
+    def _matters(self, size: int, share: float = _WORTH_TELLING) -> bool:
+        whole = min(self.memory.total, self._capacity or self.memory.total)
         return size > 0 and (size >= share * whole or size >= self._over > whole / 100)
 
-    def limit(self) -> Iterator[Advice]:
-        memory, pool = self._memory, self._facts.pool
+    def _limit(self) -> Iterator[Advice]:
+        memory, pool = self.memory, self.pool
         if not self._capacity:
             return
         gap = f"{format_bytes(self._over)} more" if self._over > 0 else f"{format_bytes(-self._over)} less"
@@ -139,10 +163,10 @@ class _MemoryAdviser:
                 message += f" Even a pool of {LARGEST_SHARE:.0%}, {format_bytes(most)}, would not be enough."
         yield Advice("memory-limit", message, fix, None)
 
-    def compiler(self) -> Iterator[Advice]:
-        memory, graph = self._memory, self._facts.graph
-        overlap = "give up overlapping communication with compute" if self._facts.communicates else ""
-        if graph and (repeated := self._repeated):
+    def _compiler(self) -> Iterator[Advice]:
+        memory, graph = self.memory, self.graph
+        overlap = "give up overlapping communication with compute" if self.communicates else ""
+        if repeated := self._repeated:
             sizes = {i: sum(leaf.bytes or 0 for leaf in leaves(parse_shape(i.shape)) if leaf) for i in repeated}
             largest = max(sizes, key=sizes.__getitem__)
             message = (
@@ -154,10 +178,10 @@ class _MemoryAdviser:
                 message += f" It has begun to {overlap} too, wherever that saves memory."
             yield Advice("compiler-short-of-memory", message, "", graph.origin(largest).source)
             return
-        unseen = _size([array for array in self._peak if array.unread])  # The compiler takes their room to be free.
+        unseen = _size([array for array in self.peak if array.unread])  # The compiler takes their room to be free.
         allowed = int(_SCHEDULERS_SHARE * (self._capacity - memory.total + unseen + memory.temporaries))
         margin = (STAND_IN_ERROR - 1 if memory.approximate else 0.05) * self._capacity
-        if not (0 < allowed < memory.temporaries + margin and self.matters(memory.temporaries, 0.05)):
+        if not (0 < allowed < memory.temporaries + margin and self._matters(memory.temporaries, 0.05)):
             return
         room = f"Saved and short-lived arrays take {format_bytes(memory.temporaries)}, "
         room += f"and have room for about {format_bytes(allowed)}."
@@ -175,79 +199,33 @@ class _MemoryAdviser:
             return
         yield Advice("compiler-short-of-memory", message, "", None)
 
-    def kinds(self, told: set[str]) -> list[Advice]:
-        """`told` has the rules that have spoken already."""
-        groups: dict[str, list[LiveArray]] = defaultdict(list)
-        for array in self._peak:
-            is_gathered = array.kind == "saved" and array.operation == "all-gather" and array.argument
-            groups["unread" if array.unread else "gathered" if is_gathered else array.kind].append(array)
-        if told & {"not-donated", "unused-donation"}:
-            groups.pop("output", None)
-        if told & {"whole-weights", "whole-optimizer-state"}:
-            groups.pop("argument", None)
-        rules = {
-            "saved": self._saved,
-            "gathered": self._gathered,
-            "argument": self._arguments,
-            "unread": self._unread,
-            "output": self._outputs,
-            "temporary": self._temporaries,
-        }
-        ranked = sorted(groups, key=lambda kind: -_size(groups[kind]))
-        return [rules[kind](groups[kind]) for kind in ranked if self.matters(_size(groups[kind]))][:_MOST_NAMED]
-
-    def _told(self, what: str, arrays: Sequence[LiveArray]) -> tuple[str, Source | None]:
-        largest, source = _heaviest(arrays)
-        size = _size(arrays)
+    def _heavy(self, group: str, arrays: Sequence[LiveArray]) -> Advice:
+        rule, what, fix = _GROUPS[group]
+        (largest, source), size, wasted = _heaviest(arrays), _size(arrays), None
         message = f"{what} take {format_bytes(size)}: {largest}."
         if size > self._over > 0:
             message += f" To fit, they must shrink to {format_bytes(size - self._over)}."
         elif self._over > 0:
             message += " Shrinking only these will not be enough."
-        return message, source
-
-    def _saved(self, arrays: Sequence[LiveArray]) -> Advice:
-        message, source = self._told("Arrays that are saved for the backward pass", arrays)
-        graph = self._facts.graph
-        has_checkpoints = graph and any(
-            "rematted_computation" in i.attributes for each in graph.computations for i in each.instructions
-        )
-        fix = str(MemoryFix.SAVE_LESS if has_checkpoints else MemoryFix.CHECKPOINT)
-        # Copies of the weights are saved too, and stay as they are whatever the batch.
-        activations = _size([array for array in arrays if not array.argument])
-        if activations > max(self._over, 0):
-            pieces = max(2, 2 ** math.ceil(math.log2(activations / (activations - self._over))))
-            fix += " " + MemoryFix.SMALLER_BATCH.format(fraction=f"1/{pieces}")
-        return Advice("saved-arrays", message, fix, source)
-
-    def _gathered(self, arrays: Sequence[LiveArray]) -> Advice:
-        message, source = self._told("Gathered weights that are saved for the backward pass", arrays)
-        return Advice("saved-arrays", message, MemoryFix.GATHER_AGAIN.value, source)
-
-    def _arguments(self, arrays: Sequence[LiveArray]) -> Advice:
-        message, _ = self._told("The arguments", arrays)
-        freed = sum(array.bytes - array.bytes // self._facts.copies.get(array.argument, 1) for array in arrays)
-        if 2 * freed < _size(arrays) and not freed >= self._over > 0:
-            return Advice("large-arguments", message, MemoryFix.SPLIT_THE_ARGUMENTS.value, None)
-        message += f" Without copies on other devices they would take {format_bytes(_size(arrays) - freed)}."
-        return Advice("large-arguments", message, MemoryFix.SPLIT_THE_COPIES.value, None, freed)
-
-    def _unread(self, arrays: Sequence[LiveArray]) -> Advice:
-        message, _ = self._told("Arguments that the step never reads", arrays)
-        return Advice("unread-arguments", message, MemoryFix.DROP_THE_UNREAD.value, None, _size(arrays))
-
-    def _outputs(self, arrays: Sequence[LiveArray]) -> Advice:
-        message, source = self._told("The outputs", arrays)
-        places: dict[str, int] = defaultdict(int)
-        for array in self._peak:
-            if array.kind == "argument" and not (array.donated or array.unread):
-                places[array.type] += array.bytes
-        replaced = sum(min(size, _size([a for a in arrays if a.type == type_])) for type_, size in places.items())
-        fix = str(MemoryFix.SPLIT_THE_OUTPUTS)
-        if self.matters(replaced, 0.05):
-            fix += " " + MemoryFix.DONATE.format(size=format_bytes(replaced))
-        return Advice("large-outputs", message, fix, source)
-
-    def _temporaries(self, arrays: Sequence[LiveArray]) -> Advice:
-        message, source = self._told("Short-lived arrays at the peak", arrays)
-        return Advice("large-temporaries", message, MemoryFix.SHRINK_THE_TEMPORARIES.value, source)
+        if group == "saved":
+            instructions = (i for computation in self.graph.computations for i in computation.instructions)
+            if any("rematted_computation" in instruction.attributes for instruction in instructions):
+                fix = MemoryFix.SAVE_LESS
+            # Copies of the weights are saved too, and stay as they are whatever the batch.
+            activations = _size(array for array in arrays if not array.argument)
+            if activations > max(self._over, 0):
+                pieces = max(2, 2 ** math.ceil(math.log2(activations / (activations - self._over))))
+                fix += " " + MemoryFix.SMALLER_BATCH.format(fraction=f"1/{pieces}")
+        elif group == "output":
+            free = (array for array in self.peak if array.kind == "argument" and not (array.donated or array.unread))
+            replaced = (_size_by_type(free) & _size_by_type(arrays)).total()
+            if self._matters(replaced, 0.05):
+                fix += " " + MemoryFix.DONATE.format(size=format_bytes(replaced))
+        elif group == "unread":
+            wasted = size
+        elif group == "argument":
+            freed = sum(array.bytes - array.bytes // self.copies.get(array.argument, 1) for array in arrays)
+            if 2 * freed >= size or freed >= self._over > 0:
+                message += f" Without copies on other devices they would take {format_bytes(size - freed)}."
+                fix, wasted = MemoryFix.SPLIT_THE_COPIES, freed
+        return Advice(rule, message, str(fix), source, wasted)

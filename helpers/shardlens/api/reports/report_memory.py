@@ -5,16 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from shardlens.analysis.memory.liveness import occupancy, totals
+from shardlens.analysis.memory.memory_advice import MemoryAdviser, recomputed_by_compiler
 from shardlens.analysis.traffic.program_summary import Analysis
 from shardlens.api.reports.report_values import AdviceList
 from shardlens.model.errors import ShardlensError
-from shardlens.model.hlo.buffers import Assignment
-from shardlens.model.report import memory_use
+from shardlens.model.report.memory_use import MemoryUse
 from shardlens.model.report.occupancy import LiveArray, Occupancy
 from shardlens.model.report.values import Advice
 from shardlens.model.source import Source
 from shardlens.model.topology import Topology
-from shardlens.views.drawing.document import Block, Displayed
+from shardlens.readers.hlo.buffer_assignment import read_assignment
+from shardlens.views.drawing.document import Block, Displayed, Table
 from shardlens.views.reports.memory import memory_text
 from shardlens.views.reports.memory.memory_json import memory_dict
 
@@ -29,7 +31,10 @@ class Peak(Displayed, tuple[LiveArray, ...]):
     _code: dict[Source, str]
 
     def _blocks(self) -> Sequence[Block]:
-        return [memory_text.peak_table(self, self._code.__getitem__, memory_text.MOST_ROWS)]
+        return [self._table(memory_text.MOST_ROWS)]
+
+    def _table(self, rows: int = memory_text.FEW_ROWS) -> Table:
+        return memory_text.peak_table(self, self._code.__getitem__, rows)
 
 
 class _Details(NamedTuple):
@@ -39,7 +44,7 @@ class _Details(NamedTuple):
     name: str = ""
 
 
-class Memory(Displayed, memory_use.MemoryUse):
+class Memory(Displayed, MemoryUse):
     """Bytes on one device, as the compiler counts them, and the arrays that they hold."""
 
     _find: Callable[[], _Details] | None = None
@@ -76,20 +81,20 @@ class Memory(Displayed, memory_use.MemoryUse):
         """Draw the memory in use over one call, with the chip's capacity."""
         from shardlens.views.reports.memory.memory_picture import draw_memory
 
-        occupancy, notes, _, name = self._details
-        if not occupancy.moments:
+        found, notes, _, name = self._details
+        if not found.moments:
             raise ShardlensError(
                 "This report does not say when each array is live: a ready Compiled, a saved report, a log and an "
                 "older dump do not hold that. Inspect the function or the Lowered."
             )
-        return draw_memory(name, self, occupancy, notes)
+        return draw_memory(name, self, found, notes)
 
     def to_dict(self) -> dict[str, Any]:
         """As in `Report.to_dict`."""
         return memory_dict(self, self.peak, self.notes, self.advice)
 
     def _blocks(self) -> Sequence[Block]:
-        return memory_text.memory_blocks(self, self.peak, self.notes, self.advice, self._details.code.__getitem__)
+        return memory_text.memory_blocks(self, self.peak._table(), self.notes, self.advice)
 
     def __getstate__(self) -> dict[str, Any]:
         """An error carries it out of the worker, where the graph stays behind."""
@@ -110,19 +115,12 @@ def memory_of(
     each argument's copies and the advice on waste, which only a step that is short of memory asks for.
     """
 
-    def assignment() -> Assignment | None:
-        from shardlens.readers.hlo.buffer_assignment import read_assignment
-
-        return read_assignment(build.compilation.buffers)
-
     def find() -> _Details:
-        from shardlens.analysis.memory.liveness import occupancy
-
         assert counted
-        found = occupancy(analysis.graph, analysis.calls.flow, assignment(), platform)
+        found = occupancy(analysis.graph, analysis.calls.flow, read_assignment(buffers), platform)
         peak = sorted(found.peak + build.unread.arrays, key=lambda array: -array.bytes)
         found = dataclasses.replace(found, peak=tuple(peak))
-        lines = {source: code(source) for source in {array.source for array in found.peak} if source}
+        lines = {source: code(source) for source in {array.source for array in peak} if source}
         notes = memory_text.memory_notes(counted, found, platform)
         if platform == "cpu" and (":S(5)" in (analysis.graph.header or "") or build.frontend.offloads):
             notes = (memory_text.OFFLOADED_ON_CPU, *notes)
@@ -131,17 +129,15 @@ def memory_of(
         return _Details(found, notes, lines, name)
 
     def advise() -> AdviceList:
-        from shardlens.analysis.memory.memory_advice import MemoryFacts, advise_on_memory, recomputed_by_compiler
-
         if not (memory.is_tight or full or (memory.capacity and recomputed_by_compiler(analysis.graph))):
             return AdviceList(())
-        facts = MemoryFacts(analysis.graph, build.pool, bool(analysis.program.collectives), *sharded())
-        return AdviceList(advise_on_memory(memory, memory.peak, facts), code)
+        communicates = bool(analysis.program.collectives)
+        adviser = MemoryAdviser(memory, memory.peak, analysis.graph, build.pool, communicates, *sharded())
+        return AdviceList(adviser.advice(), code)
 
     platform, counted, full = build.compilation.platform, build.compilation.memory, build.compilation.out_of_memory
-    if (full or platform == "tpu") and not build.approximate and (placed := assignment()):
-        from shardlens.analysis.memory.liveness import totals
-
+    buffers = build.compilation.buffers
+    if (full or platform == "tpu") and not build.approximate and (placed := read_assignment(buffers)):
         allocated = totals(placed, platform, full.capacity if full else None)
         # A TPU's temp_size_in_bytes can be far above the allocation, by which its compiler decides what fits.
         counted = dataclasses.replace(counted, temporaries=allocated.temporaries) if counted and not full else allocated
@@ -155,7 +151,7 @@ def memory_of(
     return memory
 
 
-def _shown(counted: memory_use.MemoryUse, topology: Topology | None) -> Memory:
+def _shown(counted: MemoryUse, topology: Topology | None) -> Memory:
     memory = Memory(**dataclasses.asdict(counted))
     if topology:
         memory.device_word = topology.device_word
@@ -163,7 +159,7 @@ def _shown(counted: memory_use.MemoryUse, topology: Topology | None) -> Memory:
 
 
 def saved_memory(
-    counted: memory_use.MemoryUse,
+    counted: MemoryUse,
     peak: tuple[LiveArray, ...],
     notes: tuple[str, ...],
     topology: Topology | None,
@@ -178,7 +174,6 @@ def saved_memory(
 def out_of_memory(memory: Memory | None, where: str, said: str) -> ShardlensError:
     if memory is None:
         return ShardlensError(f"On {where} the program does not fit in memory. The compiler says: {said}")
-    occupancy, _, code, _ = memory._details
-    error = ShardlensError(memory_text.refusal_text(memory, occupancy, memory.advice, code.__getitem__, where, said))
+    error = ShardlensError(memory_text.refusal_text(memory, memory.peak._table(), memory.advice, where, said))
     error.memory = memory
     return error

@@ -53,9 +53,8 @@ class MemoryUse:
         if not (self.capacity and self.device_bytes and self.is_tight):
             return None
         needed = self.total / self.device_bytes
-        share = min(
-            math.ceil(20 * needed * (STAND_IN_ERROR if self.approximate else 1 / _NEARLY_FULL)) / 20, LARGEST_SHARE
-        )
+        margin = STAND_IN_ERROR if self.approximate else 1 / _NEARLY_FULL
+        share = min(math.ceil(20 * needed * margin) / 20, LARGEST_SHARE)
         return share if needed <= share and int(share * self.device_bytes) > self.capacity else None
 
     @property

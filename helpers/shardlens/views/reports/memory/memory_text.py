@@ -22,13 +22,6 @@ UNREAD_AT_LEAST = (
     "Some arguments are never read, and a Lowered or a Compiled does not keep their shardings. They are counted as "
     "split over every device, so the total may be too low. Inspect the function to be sure."
 )
-_KIND_NAMES: dict[Kind, str] = {
-    "argument": "arguments",
-    "output": "outputs",
-    "saved": "saved for the backward pass",
-    "temporary": "temporaries",
-}
-
 _WORTH_TELLING = 0.05
 """Of the total."""
 _LONGEST_NAME = 36
@@ -36,21 +29,15 @@ _LONGEST_NAME = 36
 
 def kind_names(occupancy: Occupancy) -> dict[Kind, str]:
     """Name each kind of memory for a legend or a table. The compiler counts saved arrays among its temporaries."""
-    names = dict(_KIND_NAMES)
-    if occupancy.bytes_of("saved"):
-        names["temporary"] = "other temporaries"
-    return names
+    others = "other temporaries" if occupancy.bytes_of("saved") else "temporaries"
+    return {"argument": "arguments", "output": "outputs", "saved": "saved for the backward pass", "temporary": others}
 
 
 def folded(peak: Sequence[LiveArray]) -> list[list[LiveArray]]:
     """Like arrays together, such as those of an unrolled program's layers. The heaviest group is first."""
     groups: dict[tuple, list[LiveArray]] = defaultdict(list)
     for array in peak:
-        made = (
-            ()
-            if array.kind == "argument"
-            else (array.source, array.callers, any_layer(array.scope), bool(array.argument))
-        )
+        made = array.kind != "argument" and (array.source, array.callers, any_layer(array.scope), bool(array.argument))
         groups[array.type, array.bytes, array.kind, array.donated, array.unread, made].append(array)
     return sorted(groups.values(), key=lambda group: -len(group) * group[0].bytes)
 
@@ -106,10 +93,9 @@ def verdict(memory: MemoryUse) -> Paragraph | None:
     share = memory.total / memory.capacity
     text = f"{'under 1%' if share < 0.01 else f'{share:,.0%}'} of {memory.capacity_text}."
     if memory.fits is None:
-        return Paragraph(
-            f"{text} The total is approximate, and too near the limit to tell.", "May not fit:", flagged=True
-        )
-    return Paragraph(text, "Fits:" if memory.fits else "Does not fit:", flagged=not memory.fits)
+        text += " The total is approximate, and too near the limit to tell."
+    lead = {True: "Fits:", None: "May not fit:", False: "Does not fit:"}[memory.fits]
+    return Paragraph(text, lead, flagged=not memory.fits)
 
 
 def memory_notes(memory: MemoryUse, occupancy: Occupancy, platform: str) -> tuple[str, ...]:
@@ -137,13 +123,7 @@ def memory_notes(memory: MemoryUse, occupancy: Occupancy, platform: str) -> tupl
     return tuple(notes)
 
 
-def memory_blocks(
-    memory: MemoryUse,
-    peak: Sequence[LiveArray],
-    notes: Sequence[str],
-    advice: Sequence[Advice],
-    code: Callable[[Source], str],
-) -> list[Block]:
+def memory_blocks(memory: MemoryUse, peak: Table, notes: Sequence[str], advice: Sequence[Advice]) -> list[Block]:
     sizes = {"arguments": memory.arguments, "outputs": memory.outputs, "temporaries": memory.temporaries}
     rows = [Row([name, format_bytes(size)]) for name, size in sizes.items()]
     if memory.reused:
@@ -152,8 +132,8 @@ def memory_blocks(
     blocks: list[Block] = [Table([heading, "per device"], [*rows, Row(["total", format_bytes(memory.total)])])]
     if fits := verdict(memory):
         blocks.append(fits)
-    if peak:
-        blocks.append(peak_table(peak, code, FEW_ROWS))
+    if peak.rows:
+        blocks.append(peak)
     return blocks + _advice_blocks(advice) + [Paragraph(note, "Note:") for note in notes]
 
 
@@ -161,20 +141,10 @@ def _advice_blocks(advice: Sequence[Advice]) -> list[Block]:
     return [Paragraph(f"{each.message} {each.cure}".strip(), "Advice:") for each in advice]
 
 
-def refusal_text(
-    memory: MemoryUse,
-    occupancy: Occupancy,
-    advice: Sequence[Advice],
-    code: Callable[[Source], str],
-    where: str,
-    said: str,
-) -> str:
+def refusal_text(memory: MemoryUse, peak: Table, advice: Sequence[Advice], where: str, said: str) -> str:
     needs = f"a {memory.device_word} needs {'approximately ' * memory.approximate}{format_bytes(memory.total)}"
     has = f", and has {format_bytes(memory.capacity)}" if memory.capacity else ""
-    blocks: list[Block] = [
-        Paragraph(f"On {where} the program does not fit in memory: {needs}{has}."),
-        peak_table(occupancy.peak, code, FEW_ROWS),
-    ]
+    blocks: list[Block] = [Paragraph(f"On {where} the program does not fit in memory: {needs}{has}."), peak]
     blocks += _advice_blocks([each for each in advice if each.rule != "memory-limit" or each.cure])
     blocks.append(Paragraph("Catch this error for the whole list, error.memory.peak, and error.memory.timeline()."))
     return to_text(blocks) + (f"\nThe compiler says: {said}" if said else "")
