@@ -9,7 +9,8 @@ import pytest
 
 import shardlens as sl
 from shardlens.model.topology import Topology
-from shardlens.runtime import compat, devices
+from shardlens.runtime import devices
+from shardlens.runtime.compat import backends
 from shardlens.runtime.process import child_state
 from shardlens.runtime.targets import tpu
 from tests.facts import assert_facts, facts
@@ -46,9 +47,9 @@ def run(code, **environment):
     ],
 )
 def test_accelerators_are_used_when_there_are_enough(wanted, attached, backend, sentence):
-    choice = devices.choose(wanted, {"cpu": wanted, **attached})
-    assert choice.backend == backend
-    assert sentence in choice.sentence
+    chosen, said = devices.choose(wanted, {"cpu": wanted, **attached})
+    assert chosen == backend
+    assert sentence in said
 
 
 @pytest.mark.parametrize(("chips", "default"), [(1, "cpu"), (4, "standin")])
@@ -71,13 +72,13 @@ assert jax.jit(lambda x: x + 1)(jax.device_put(1.0, chip)).device == chip
 IN_USE = "ABORTED: The TPU is already in use by process with pid 7. Not attempting to load libtpu.so in this process."
 SECOND_KERNEL = f"""
 from jax._src import xla_bridge
-from shardlens.runtime import compat; from shardlens.runtime.targets import tpu
+from shardlens.runtime.compat import backends; from shardlens.runtime.targets import tpu
 
 def refuse(*args, **kwargs):
     raise RuntimeError({IN_USE!r})
 
 xla_bridge.register_backend_factory("tpu", refuse, priority=300, fail_quietly=True)
-compat.tpu_is_attached, compat.tpu_topology_devices = lambda: True, refuse
+backends.tpu_is_attached, backends.tpu_topology_devices = lambda: True, refuse
 sl.setup(devices=4)
 assert jax.device_count() == 4 and not tpu.is_held()
 """
@@ -113,7 +114,7 @@ def test_a_compile_that_must_stay_here_blames_the_other_kernel_and_not_the_slice
     def refuse(*args, **kwargs):
         raise RuntimeError(IN_USE)
 
-    monkeypatch.setattr(compat, "tpu_topology_devices", refuse)
+    monkeypatch.setattr(backends, "tpu_topology_devices", refuse)
     with pytest.raises(sl.ShardlensError, match=facts("compiled here", "in use by process 7")):
         tpu.devices(Topology.parse("v5e:2x2"), 4, None)
 
@@ -143,7 +144,7 @@ def test_a_count_must_be_a_positive_whole_number(count):
 
 
 def test_a_count_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(compat, "jax_has_started", lambda: False)
+    monkeypatch.setattr(backends, "jax_has_started", lambda: False)
     with pytest.raises(sl.ShardlensError, match="past the limit of 4,096"):
         sl.setup(devices=10**6)
 
@@ -158,7 +159,7 @@ def test_an_old_jax_is_told_how_to_upgrade(monkeypatch):
 def test_libtpu_is_told_to_stay_at_home_only_without_a_chip(monkeypatch, attached):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(devices, "has_libtpu", lambda: True)
-    monkeypatch.setattr(compat, "tpu_is_attached", lambda: attached)
+    monkeypatch.setattr(backends, "tpu_is_attached", lambda: attached)
     devices.prepare_libtpu()
     assert os.environ.get("TPU_SKIP_MDS_QUERY") == (None if attached else "1")
     assert bool(os.environ) != attached
@@ -167,7 +168,7 @@ def test_libtpu_is_told_to_stay_at_home_only_without_a_chip(monkeypatch, attache
 def test_a_worker_on_a_host_with_chips_loads_libtpu_without_its_lock(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(devices, "has_libtpu", lambda: True)
-    monkeypatch.setattr(compat, "tpu_is_attached", lambda: True)
+    monkeypatch.setattr(backends, "tpu_is_attached", lambda: True)
     monkeypatch.setattr(child_state, "parent", object())
     devices.prepare_libtpu()
     assert os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] == "1" and not tpu.is_held()

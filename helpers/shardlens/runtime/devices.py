@@ -4,14 +4,14 @@ import importlib.util
 import os
 import re
 import warnings
-from dataclasses import dataclass
 
 import jax
+import numpy as np
 
 from shardlens.model.errors import ShardlensError, ShardlensWarning
 from shardlens.model.limits import MAX_CPU_DEVICES
 from shardlens.model.units import plural
-from shardlens.runtime import compat
+from shardlens.runtime.compat import backends, state, versions
 from shardlens.runtime.process import child_state
 from shardlens.runtime.requirements import old_libtpu
 
@@ -29,25 +29,8 @@ _BUSY = re.compile(
 _HOLDER = re.compile(r"with pid (\d+)")
 
 
-@dataclass(frozen=True)
-class BackendChoice:
-    """The backend to run on, and the sentence that says so."""
-
-    backend: str
-    sentence: str
-
-
 def has_libtpu() -> bool:
     return importlib.util.find_spec("libtpu") is not None or os.path.isfile(os.environ.get("TPU_LIBRARY_PATH", ""))
-
-
-def holds_chips() -> bool:
-    """Whether this process has opened the host's TPU chips, or will when JAX starts."""
-    if not compat.tpu_is_attached():
-        return False
-    if compat.jax_has_started():
-        return "tpu" in compat.devices_by_backend()
-    return "tpu" in (jax.config.values["jax_platforms"] or "tpu").split(",")
 
 
 def chips_in_use(error: str) -> str | None:
@@ -63,10 +46,10 @@ def chips_in_use(error: str) -> str | None:
 
 def prepare_libtpu() -> None:
     """With no chip, and in a worker, keep libtpu a compiler only. Must run before JAX starts, which would load it."""
-    if has_libtpu() and (child_state.parent is not None or not compat.tpu_is_attached()):
+    if has_libtpu() and (child_state.parent is not None or not backends.tpu_is_attached()):
         for name, value in _WITHOUT_A_CHIP.items():
             os.environ.setdefault(name, value)
-        if not (compat.jax_has_started() or jax.config.values["jax_platforms"] or compat.gpu_may_be_attached()):
+        if not (backends.jax_has_started() or jax.config.values["jax_platforms"] or backends.gpu_may_be_attached()):
             jax.config.update("jax_platforms", "cpu")
 
 
@@ -81,7 +64,7 @@ def prepare_compilers() -> None:
     Call it before JAX starts. With no GPU, the plugin would log a traceback for want of what only running needs.
     """
     prepare_libtpu()
-    if has_cuda_plugin() and not compat.gpu_may_be_attached():
+    if has_cuda_plugin() and not backends.gpu_may_be_attached():
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
 
@@ -89,12 +72,15 @@ def _named(count: int, backend: str) -> str:
     return plural(count, {"cpu": "CPU device", "tpu": "TPU chip"}.get(backend, "GPU"))
 
 
-def choose(wanted: int, counts: dict[str, int]) -> BackendChoice:
-    """Choose accelerators if there are enough, else CPU devices. `counts` has each backend's number of devices."""
+def choose(wanted: int, counts: dict[str, int]) -> tuple[str, str]:
+    """The backend to run on, and a sentence that says so: accelerators if there are enough, else CPU devices.
+
+    `counts` has each backend's number of devices.
+    """
     cpus = counts.get("cpu", 0)
     backend = max((name for name in counts if name != "cpu"), key=counts.__getitem__, default=None)
     if backend and counts[backend] >= wanted:
-        return BackendChoice(backend, f"Running on {_named(counts[backend], backend)}.")
+        return backend, f"Running on {_named(counts[backend], backend)}."
     if cpus < wanted:
         have = " and ".join(_named(count, name) for name, count in counts.items())
         raise ShardlensError(
@@ -102,13 +88,11 @@ def choose(wanted: int, counts: dict[str, int]) -> BackendChoice:
             "Restart Python (in a notebook: Kernel > Restart Kernel; on Colab: Runtime > Restart session) and call "
             f"sl.setup(devices={wanted}) before anything else uses JAX."
         )
-    if backend is None:
-        return BackendChoice("cpu", f"Running on {_named(cpus, 'cpu')}.")
-    return BackendChoice(
-        "cpu",
-        f"Running on {_named(cpus, 'cpu')}, as this machine has only {_named(counts[backend], backend)} "
-        f'(still there as jax.devices("{backend}")).',
-    )
+    running = f"Running on {_named(cpus, 'cpu')}"
+    if backend:
+        chips = _named(counts[backend], backend)
+        running += f', as this machine has only {chips} (still there as jax.devices("{backend}"))'
+    return "cpu", f"{running}."
 
 
 def _start_backends(wanted: int) -> str | None:
@@ -121,7 +105,7 @@ def _start_backends(wanted: int) -> str | None:
     if platforms and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")
     try:
-        compat.devices_by_backend()
+        backends.devices_by_backend()
     except RuntimeError as error:
         jax.config.update("jax_platforms", "cpu")
         return str(error)
@@ -130,7 +114,7 @@ def _start_backends(wanted: int) -> str | None:
 
 def _remark(error: str | None) -> str:
     """With JAX_PLATFORMS empty, JAX goes on without the chips and raises nothing."""
-    error = error or (compat.backend_error("tpu") if compat.tpu_is_attached() else None)
+    error = error or (backends.backend_error("tpu") if backends.tpu_is_attached() else None)
     if not error:
         return ""
     return " " + (chips_in_use(error) or f"The accelerator did not start: {error.splitlines()[0]}")
@@ -138,19 +122,27 @@ def _remark(error: str | None) -> str:
 
 def start(wanted: int) -> str:
     """Start JAX with `wanted` devices if it has not started, and say what runs where."""
-    compat.require_supported_jax()
-    compat.keep_flax_importable()
-    if child_state.parent is None and (misfit := old_libtpu()):
-        warnings.warn(str(misfit), ShardlensWarning, stacklevel=3)
-    error = None if compat.jax_has_started() else _start_backends(wanted)
-    choice = choose(wanted, {name: len(found) for name, found in compat.devices_by_backend().items()})
-    compat.make_default_backend(choice.backend)
-    return choice.sentence + _remark(error)
+    versions.require_supported_jax()
+    state.keep_flax_importable()
+    if child_state.parent is None and (conflict := old_libtpu()):
+        warnings.warn(str(conflict), ShardlensWarning, stacklevel=3)
+    error = None if backends.jax_has_started() else _start_backends(wanted)
+    backend, sentence = choose(wanted, {name: len(found) for name, found in backends.devices_by_backend().items()})
+    backends.make_default_backend(backend)
+    return sentence + _remark(error)
 
 
 def require(count: int) -> None:
     """Make sure of `count` devices without a word, leaving a backend that has them as it is."""
-    if not compat.jax_has_started():
+    if not backends.jax_has_started():
         start(max(count, 8))
     elif jax.device_count() < count:
         start(count)
+
+
+def warm_up_jit() -> None:
+    """Pay for the first trace and run of a process before anyone waits, on as many devices as the lessons have."""
+    require(8)
+    line = jax.make_mesh((8,), ("x",))
+    with jax.set_mesh(line):
+        jax.jit(jax.numpy.sum)(jax.device_put(np.ones(8, np.float32), jax.P("x"))).block_until_ready()

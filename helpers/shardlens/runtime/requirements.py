@@ -70,16 +70,18 @@ def old_libtpu() -> VersionConflict | None:
 
 def mend() -> None:
     """For the first cell of a stand-alone notebook: replace whichever of the two is too old on a host with libtpu."""
-    misfit = _libtpu_version() and (old_jax(importlib.metadata.version("jax")) or old_libtpu())
-    if not misfit:
+    conflict = _libtpu_version() and (old_jax(importlib.metadata.version("jax")) or old_libtpu())
+    if not conflict:
         return
-    print(f"{misfit.fault} Installing {misfit.requirement} ...", flush=True)
-    pip = subprocess.run([sys.executable, "-m", "pip", "install", misfit.requirement], capture_output=True, text=True)
+    print(f"{conflict.fault} Installing {conflict.requirement} ...", flush=True)
+    pip = subprocess.run([sys.executable, "-m", "pip", "install", conflict.requirement], capture_output=True, text=True)
     if pip.returncode:
         raise ShardlensError(
-            f"pip could not install {misfit.requirement}. On Kaggle, turn on Internet in the notebook's settings, "
+            f"pip could not install {conflict.requirement}. On Kaggle, turn on Internet in the notebook's settings, "
             f"and run this cell again. pip says:\n{pip.stderr[-2000:]}"
         )
     importlib.invalidate_caches()
     if "jax" in sys.modules:
-        raise ShardlensError(f"{misfit.requirement} is installed, but JAX was loaded before that. Restart the kernel.")
+        raise ShardlensError(
+            f"{conflict.requirement} is installed, but JAX was loaded before that. Restart the kernel."
+        )

@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardlens as sl
 from shardlens.readers.hlo.buffer_assignment import read_assignment
-from shardlens.runtime import compat
-from shardlens.runtime.compat import codegen, versions
+from shardlens.runtime.compat import codegen, executables, stages, tagging, versions
 from shardlens.runtime.compile import xla
 from shardlens.runtime.process.worker import WORKER
 
@@ -67,7 +65,7 @@ def mixed(x, y):
 )
 @pytest.mark.optimized
 def test_the_result_is_what_jax_compiles(step, y, monkeypatch, capfd):
-    monkeypatch.setattr(xla, "compile_parsed", None)  # Not in this process.
+    monkeypatch.setattr(xla, "_compile_parsed", None)  # Not in this process.
     lowered = step.lower(X, y)
     before = lowered.as_text(debug_info=True)
     ours = sl.inspect(lowered)
@@ -92,10 +90,10 @@ def looped(x, y):
     ids=["product", "loops", "no temporaries", "branches and constants"],
 )
 def test_stopping_before_machine_code_changes_no_text_and_no_buffer(step, tmp_path, monkeypatch):
-    job = xla.CompileJob(*compat.compiler_input(jax.jit(step).lower(X, X)), xla.Accelerators(jax.devices()))
-    stopped = xla.compile_parsed(job.parse(), job.options, jax.devices(), tmp_path / "stopped")
+    job = xla.CompileJob(*stages.compiler_input(jax.jit(step).lower(X, X)), xla.CompileDevices(jax.devices, held=True))
+    stopped = xla._compile_here(job, tmp_path / "stopped")
     monkeypatch.setattr(codegen.Stop, "transform", lambda self, proto: None)
-    whole = xla.compile_parsed(job.parse(), job.options, jax.devices(), tmp_path / "whole")
+    whole = xla._compile_here(job, tmp_path / "whole")
     assert not list(tmp_path.glob("stopped/*.o")) and list(tmp_path.glob("whole/*.o"))
     assert essence(stopped.hlo) == essence(whole.hlo) and stopped.memory == whole.memory
     assert re.findall(r"%\S+ =", stopped.hlo) == re.findall(r"%\S+ =", whole.hlo)
@@ -105,13 +103,13 @@ def test_stopping_before_machine_code_changes_no_text_and_no_buffer(step, tmp_pa
 
 
 def test_another_threads_compile_is_not_stopped():
-    with compat.without_machine_code() as stop, ThreadPoolExecutor() as pool:
+    with codegen.Stop().installed() as stop, ThreadPoolExecutor() as pool:
         assert pool.submit(jax.jit(lambda x: x.sum() + 7), X).result() == VALUES.sum() + 7
     assert stop.hlo is None
 
 
 def test_a_compiler_crash_is_an_error_and_the_next_call_works(capfd):
-    job = xla.CompileJob(*compat.compiler_input(jax.jit(jnp.sum).lower(X)), SimpleNamespace(held=False, find=os.abort))
+    job = xla.CompileJob(*stages.compiler_input(jax.jit(jnp.sum).lower(X)), xla.CompileDevices(os.abort))
     with pytest.raises(sl.ShardlensError, match=r"compiler crashed.*signal 6"):
         xla.compile_job(job)
     assert kinds(sl.inspect(jnp.sum, X)) and capfd.readouterr().err == ""
@@ -152,8 +150,8 @@ def test_an_ffi_target_of_the_users_is_found():
 
 
 def test_accelerators_compile_in_the_process_that_holds_them():
-    module, options = compat.compiler_input(jax.jit(jnp.sum).lower(X))
-    done = xla.compile_job(xla.CompileJob(module, options, xla.Accelerators(jax.devices())))
+    module, options = stages.compiler_input(jax.jit(jnp.sum).lower(X))
+    done = xla.compile_job(xla.CompileJob(module, options, xla.CompileDevices(jax.devices, held=True)))
     assert "all-reduce(" in done.stages["partitioned"]
 
 
@@ -172,8 +170,8 @@ def test_a_step_that_updates_a_ref(stage):
 
     w = jax.new_ref(jax.device_put(np.zeros(8, "f"), on()))
     lowered = jax.jit(step).lower(w, X)
-    stages = {"plain": step, "jitted": jax.jit(step), "lowered": lowered, "compiled": lowered.compile()}
-    report = sl.inspect(stages[stage], w, X)
+    forms = {"plain": step, "jitted": jax.jit(step), "lowered": lowered, "compiled": lowered.compile()}
+    report = sl.inspect(forms[stage], w, X)
     assert "all-reduce" in kinds(report) and not np.any(w[...])
     assert report.run() == 63
     np.testing.assert_array_equal(w[...], -VALUES.sum(0))
@@ -245,7 +243,7 @@ def test_a_tagged_module_is_freed_without_waiting_for_the_garbage_collector():
     try:
         contexts = ir.Context._get_live_count()
         # JAX 0.12 gives eleven modules one context, and keeps the latest.
-        assert all(compat.tag_operations(compat.ParsedModule(text)) for _ in range(50))
+        assert all(tagging.tag_operations(executables.ParsedModule(text)) for _ in range(50))
         assert ir.Context._get_live_count() <= contexts + 1
     finally:
         gc.enable()

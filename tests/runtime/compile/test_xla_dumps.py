@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import shardlens as sl
-from shardlens.runtime import compat
-from shardlens.runtime.compat import codegen
+from shardlens.runtime.compat import codegen, executables
 from shardlens.runtime.compile import xla, xla_dumps
 from shardlens.runtime.targets import gpu
 
@@ -25,8 +24,7 @@ def step(x):
 @pytest.fixture
 def in_this_process(monkeypatch):
     """The worker would not see what a test patches."""
-    for devices in (xla.CpuDevices, xla.StandInDevices):
-        monkeypatch.setattr(devices, "held", True)
+    monkeypatch.setattr(xla, "_for_the_worker", lambda job: None)
     monkeypatch.setattr(gpu, "is_installed", lambda: False)
     xla.stopping_is_sound.cache_clear()
     yield
@@ -43,7 +41,7 @@ def test_this_jax_can_be_stopped():
     "ending", ["-buffer-assignment.txt", "-live-range.txt", "after_optimizations.txt", "partitioning.txt"]
 )
 def test_a_dump_that_is_cut_short_is_refused_until_there_is_room(ending, share, monkeypatch):
-    whole, compile_ = sl.inspect(step, X).memory, compat.ParsedModule.compile
+    whole, compile_ = sl.inspect(step, X).memory, executables.ParsedModule.compile
 
     def on_a_full_disk(module, options, devices, overrides):
         try:
@@ -54,7 +52,7 @@ def test_a_dump_that_is_cut_short_is_refused_until_there_is_room(ending, share, 
                 os.truncate(path, text.rfind("\n", 0, int(share * len(text))) + 1)
 
     with monkeypatch.context() as patch, pytest.raises(xla_dumps.DumpError, match=r"most likely full.*TMPDIR"):
-        patch.setattr(compat.ParsedModule, "compile", on_a_full_disk)
+        patch.setattr(executables.ParsedModule, "compile", on_a_full_disk)
         sl.inspect(step, X)
     assert sl.inspect(step, X).memory == whole and whole.temporaries
 

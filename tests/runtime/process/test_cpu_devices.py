@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import shardlens as sl
 from shardlens.api import inspection
 from shardlens.course import Custom, Mistake, make_mesh
-from shardlens.runtime import compat
+from shardlens.runtime.compat import backends
 from tests.facts import assert_facts
 
 WIRED = [0, 1, 2, 3, 7, 6, 5, 4]
@@ -21,7 +21,7 @@ COMMON = {"worked": lambda: 0, "hints": (), "wrong": ()}
 
 @pytest.fixture
 def chips(monkeypatch):
-    chips, devices, make = compat.new_cpu_devices(8), jax.devices, jax.make_mesh
+    chips, devices, make = backends.new_cpu_devices(8), jax.devices, jax.make_mesh
 
     def make_mesh(shape, names, axis_types=None, *, devices=None):
         count = int(np.prod(shape))
@@ -89,6 +89,6 @@ def test_a_jax_that_was_started_without_cpu_devices_can_check(chips, monkeypatch
         return chips
 
     monkeypatch.setattr(jax, "devices", devices)
-    monkeypatch.setattr(compat, "devices_by_backend", lambda: {"tpu": chips})
+    monkeypatch.setattr(backends, "devices_by_backend", lambda: {"tpu": chips})
     exercise = Custom("99-alone", "Alone", judge=lambda mesh: repr(mesh.device_ids.tolist()), **COMMON)
     assert exercise.check(make_mesh({"x": 4})).message == "[0, 1, 2, 3]"

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardlens as sl
 from shardlens.model.chips import CHIPS
-from shardlens.runtime import compat
+from shardlens.runtime.compat import backends
 from shardlens.runtime.compile import xla
 
 AXES = (4, 2), ("dp", "tp"), (AxisType.Auto,) * 2
@@ -72,7 +72,7 @@ def test_under_shard_map():
 
 
 def test_over_an_abstract_mesh_and_in_the_worker(monkeypatch):
-    monkeypatch.setattr(xla, "compile_parsed", None)
+    monkeypatch.setattr(xla, "_compile_parsed", None)
     report = sl.inspect(flash, *qkv(mesh=AbstractMesh(*AXES)), target="h100:8")
     assert matmuls(report, 256**2) == pytest.approx(2)
 
@@ -85,7 +85,7 @@ def test_jax_judges_the_call_for_the_target():
         sl.inspect(flash, *qkv(spec=P("dp", "tp")), target="h100:8")
 
 
-@pytest.mark.skipif(compat.gpu_may_be_attached(), reason="cuDNN may be installed")
+@pytest.mark.skipif(backends.gpu_may_be_attached(), reason="cuDNN may be installed")
 @pytest.mark.parametrize("target", [None, "v5e:2x4"])
 def test_without_a_gpu_the_error_names_one(target):
     with pytest.raises(sl.ShardlensError, match='target="h100:8"'):

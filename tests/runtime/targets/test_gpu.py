@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import shardlens as sl
 from shardlens.model.chips import CHIPS
-from shardlens.runtime import compat, devices
+from shardlens.runtime import devices
+from shardlens.runtime.compat import backends
 from shardlens.runtime.process import worker
 from shardlens.runtime.targets import gpu
 from shardlens.runtime.targets.target_compilers import how_to_install
@@ -147,14 +148,14 @@ def test_mlir_text():
 
 
 def test_a_missing_extra_gives_its_command_and_size(monkeypatch):
-    monkeypatch.setattr(gpu, "has_cuda_plugin", lambda: False)
+    monkeypatch.setattr(gpu, "is_installed", lambda: False)
     report = scattered()
     advice = how_to_install(report.cost().topology)
     assert report.approximate and re.search(r'(?s)\d00 MB.*make gpu.*pip install "jax\[cuda13-local\]==', advice)
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(compat.gpu_may_be_attached(), reason="a GPU is attached")
+@pytest.mark.skipif(backends.gpu_may_be_attached(), reason="a GPU is attached")
 def test_jax_starts_quietly_on_cpu_devices():
     """As with the gpu extra alone: with libtpu, JAX is told to use the CPU, and that would hide the fault."""
     code = "import sys; sys.modules['libtpu'] = None; import shardlens as sl; sl.setup()"
@@ -168,7 +169,7 @@ def test_a_real_gpu_is_left_to_the_users_process(monkeypatch, attached):
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "0"})
     monkeypatch.setattr(devices, "has_libtpu", lambda: False)
     monkeypatch.setattr(devices, "has_cuda_plugin", lambda: True)
-    monkeypatch.setattr(compat, "gpu_may_be_attached", lambda: attached)
+    monkeypatch.setattr(backends, "gpu_may_be_attached", lambda: attached)
     devices.prepare_compilers()
     assert ("JAX_SKIP_CUDA_CONSTRAINTS_CHECK" in os.environ) != attached
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "0"

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import shardlens as sl
 from shardlens.model.chips import CHIPS
 from shardlens.model.topology import Target, Topology
-from shardlens.runtime import compat
+from shardlens.runtime.compat import stages
 from shardlens.runtime.compile import from_jax
 from shardlens.runtime.process.worker import WORKER
 from shardlens.runtime.targets import target_compilers
@@ -27,8 +27,8 @@ TPU, GPU = pytest.param("v5e:2x4", marks=pytest.mark.tpu), pytest.param("h100:8"
 
 def lowered(fn, target, *args):
     """The text and notes that go to the compiler, which need not be installed."""
-    _, stage, notes = from_jax._lower_call(fn, args or (X,), {}, target and Target.parse(target))
-    return stage.as_text(), notes
+    made = from_jax._lower_on_a_mesh(fn, args or (X,), {}, target and Target.parse(target))
+    return made.lowered.as_text(), made.notes
 
 
 def summed(axis):
@@ -177,11 +177,9 @@ class FilteredJit:
 
 
 def test_a_wrapper_of_jit_is_retargeted_with_its_donation():
-    call, stage, _ = from_jax._lower_call(
-        FilteredJit(), ({"activation": jnp.sin, "x": X},), {}, Target.parse("v5e:2x4")
-    )
-    assert stage.donate_argnums == (0,) and " sin " in str(call.traced.jaxpr)
-    assert compat.lowering_facts(stage)[2] == ("tpu",)
+    made = from_jax._lower_on_a_mesh(FilteredJit(), ({"activation": jnp.sin, "x": X},), {}, Target.parse("v5e:2x4"))
+    assert made.lowered.donate_argnums == (0,) and " sin " in str(made.traced.jaxpr)
+    assert stages.lowering_facts(made.lowered)[2] == ("tpu",)
 
 
 @pytest.mark.parametrize("target", [None, TPU, GPU])

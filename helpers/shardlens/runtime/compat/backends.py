@@ -3,57 +3,49 @@
 import glob
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 
 from shardlens.runtime.compat.versions import private_api
 
+with private_api:
+    from jax._src import hardware_utils, xla_bridge
+
 
 @private_api
 def jax_has_started() -> bool:
-    from jax._src import xla_bridge
-
     return xla_bridge.backends_are_initialized()
 
 
 @private_api
 def tpu_is_attached() -> bool:
     """Whether this host has TPU chips. Does not load libtpu."""
-    from jax._src import hardware_utils
-
     chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
     return bool(chips or glob.glob("/dev/accel[0-9]*") or "JAX_FORCE_TPU_INIT" in os.environ)
 
 
 @private_api
 def gpu_may_be_attached() -> bool:
-    from jax._src import hardware_utils
-
     return hardware_utils.has_visible_nvidia_gpu() or os.path.exists("/dev/kfd")
 
 
 @private_api
 def devices_by_backend() -> dict[str, list[Any]]:
     """The devices of each backend, by its name. Starts JAX."""
-    from jax._src import xla_bridge
-
     return {name: backend.devices() for name, backend in xla_bridge.backends().items()}
 
 
 @private_api
 def backend_error(name: str) -> str | None:
     """Why a backend did not start, where JAX went on without it."""
-    from jax._src import xla_bridge
-
     return xla_bridge._backend_errors.get(name)
 
 
 @private_api
 def make_default_backend(name: str) -> None:
     """Make `jax.devices()` answer with this backend's devices, while the others stay usable."""
-    from jax._src import xla_bridge
-
     backend = xla_bridge.backends()[name]
     if xla_bridge.get_backend() is not backend:
         xla_bridge._default_backend = backend
@@ -101,7 +93,6 @@ def tpu_topology_devices(name: str, slices: int, host_bounds: tuple[int, ...] | 
 @private_api
 def gpu_client_options() -> tuple[dict[str, Any], dict[str, Any]]:
     """What JAX would start its GPU client with: from the environment, and from its configuration, which wins."""
-    from jax._src import xla_bridge
     from jaxlib import xla_client
 
     return dict(xla_client.generate_pjrt_gpu_plugin_options()), dict(xla_bridge._options_from_jax_configs("cuda"))
@@ -113,8 +104,6 @@ def gpu_topology_devices(description: str, nodes: int, each: int) -> list[Any]:
 
     The public `get_topology_desc` would start a backend; this opens no GPU.
     """
-    from jax._src import xla_bridge
-
     xla_bridge._discover_and_register_pjrt_plugins()
     # XLA counts NVLink domains, the hosts in one, and the GPUs in a host.
     topology: Any = xla_bridge._topology_factories["cuda"]("", target_config=description, topology=f"{nodes}x1x{each}")
@@ -135,8 +124,6 @@ def keep_collectives_on(address: str) -> None:
 
     Left alone, gloo listens on whatever address the machine's name has. Call this before JAX starts.
     """
-    from functools import partial
-
     from jax._src.lib import _jax
 
     _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname=address)

@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Self
 
 import jax
 
@@ -33,10 +34,28 @@ class Stop:
     With a `rewrite` of the scheduled module's text, it is always stopped, since the result is not for the CPU.
     """
 
-    def __init__(self, rewrite: Callable[[str], str] | None) -> None:
+    def __init__(self, rewrite: Callable[[str], str] | None = None) -> None:
         self.hlo: str | None = None
-        self.error: Exception | None = None
+        self._error: Exception | None = None
         self._rewrite = rewrite
+
+    @contextmanager
+    def installed(self) -> Iterator[Self]:
+        """A tagged module's compile for the CPU in this block is stopped if it can be. That ends the block."""
+        from jax.extend import xla
+
+        stage = xla.PipelineStage.POST_SCHEDULER
+        with _ONE_AT_A_TIME:
+            xla.register_hlo_module_transformation(self.transform, name=_NAME, stage=stage, platforms="cpu")
+            try:
+                yield self
+            except jax.errors.JaxRuntimeError as error:
+                if self._error:
+                    raise self._error from None
+                if _NAME not in str(error):
+                    raise
+            finally:
+                xla.clear_hlo_module_transformation(_NAME, stage, platforms="cpu")
 
     def transform(self, proto: bytes) -> bytes | None:
         if (STAND_IN_MARK.encode() if self._rewrite else b"sl#") not in proto:  # Another thread's, which will run.
@@ -44,7 +63,7 @@ class Stop:
         try:
             return self._rewritten(proto, self._rewrite) if self._rewrite else self._unchanged(proto)
         except Exception as error:
-            self.error = error
+            self._error = error
             raise
 
     def _unchanged(self, proto: bytes) -> bytes | None:
@@ -122,22 +141,3 @@ def _just_large_enough(allocation: re.Match[str]) -> str:
     """The call's empty result is placed after the last array, at an aligned offset, which pads the allocation."""
     ends = (int(size) + int(offset) for size, offset in re.findall(r"\(size=(\d+),offset=(\d+)\)", allocation[1]))
     return f"size {max(ends, default=0)}{allocation[1]}"
-
-
-@contextmanager
-def without_machine_code(rewrite: Callable[[str], str] | None = None) -> Iterator[Stop]:
-    """A tagged module's compile for the CPU in this block is stopped if it can be. That ends the block."""
-    from jax.extend import xla
-
-    stop, stage = Stop(rewrite), xla.PipelineStage.POST_SCHEDULER
-    with _ONE_AT_A_TIME:
-        xla.register_hlo_module_transformation(stop.transform, name=_NAME, stage=stage, platforms="cpu")
-        try:
-            yield stop
-        except jax.errors.JaxRuntimeError as error:
-            if stop.error:
-                raise stop.error from None
-            if _NAME not in str(error):
-                raise
-        finally:
-            xla.clear_hlo_module_transformation(_NAME, stage, platforms="cpu")

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,33 @@ import numpy as np
 from shardlens.model.errors import ShardlensError
 from shardlens.runtime.compat.versions import private_api
 
+with private_api:
+    from jax._src.interpreters import mlir
+    from jax._src.lib.mlir import ir
+
 STAND_IN_MARK = "shardlens-stand-in"
+_FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
+
+
+def operations_in(operation: Any, *kinds: str) -> list[Any]:
+    """The operations of these kinds, at every depth."""
+    found = []
+
+    def note(inner: Any) -> Any:
+        if inner.name in kinds:
+            found.append(inner)
+        return ir.WalkResult.ADVANCE
+
+    operation.walk(note)
+    return found
+
+
+def add_frontend_attribute(operation: Any, name: str, value: str) -> None:
+    """Give an operation or a module an attribute that XLA carries along to the compiled text."""
+    attributes = operation.attributes
+    others = attributes[_FRONTEND_ATTRIBUTES] if _FRONTEND_ATTRIBUTES in attributes else ()  # noqa: SIM401
+    named = {each.name: each.attr for each in others} | {name: ir.StringAttr.get(value)}
+    attributes[_FRONTEND_ATTRIBUTES] = ir.DictAttr.get(named)
 
 
 class ParsedModule:
@@ -20,9 +46,6 @@ class ParsedModule:
 
     @private_api
     def __init__(self, source: str | bytes) -> None:
-        from jax._src.interpreters import mlir
-        from jax._src.lib.mlir import ir
-
         self.context = mlir.make_ir_context()
         try:
             self._module: Any = ir.Module.parse(source, self.context)
@@ -31,12 +54,12 @@ class ParsedModule:
                 f"JAX's MLIR parser refuses this module, so it cannot be compiled. Fix it, or use sl.read, "
                 f"which compiles nothing.\n{error}"
             ) from None
-        functions: list[Any] = [op for op in self._module.body.operations if op.operation.name == "func.func"]
-        main = [op for op in functions if op.sym_name.value == "main"]
-        if not main:
-            raise ShardlensError("The module has no function @main. Give the function to be compiled that name.")
-        self._main = main[0]
         self.operation = self._module.operation
+        body: list[Any] = list(self._module.body.operations)
+        self.functions = {op.sym_name.value: op for op in body if op.operation.name == "func.func"}
+        if "main" not in self.functions:
+            raise ShardlensError("The module has no function @main. Give the function to be compiled that name.")
+        self._main = self.functions["main"]
 
     def argument_types(self) -> list[tuple[tuple[int, ...], str]]:
         """The shape and MLIR element type of each argument."""
@@ -45,69 +68,51 @@ class ParsedModule:
     def result_shapes(self) -> list[tuple[int, ...]]:
         return [tuple(t.shape) for t in self._main.type.results]
 
-    def _left_to_compiler(self, attribute: str, count: int) -> list[bool]:
-        if attribute not in self._main.attributes:
-            return [True] * count
-        shardings = [
-            "".join(str(named.attr) for named in entry if named.name in ("sdy.sharding", "mhlo.sharding"))
-            for entry in self._main.attributes[attribute]
+    def _annotations(self, side: str, count: int, *names: str) -> list[str]:
+        """For each argument ("arg_attrs") or result ("res_attrs"), the text of its attributes of these names."""
+        if side not in self._main.attributes:
+            return [""] * count
+        return [
+            "".join(str(each.attr) for each in entry if each.name in names) for entry in self._main.attributes[side]
         ]
-        return [not sharding or "?" in sharding for sharding in shardings]
 
     @private_api
     def leave_open_shardings(self, options: Any) -> None:
         """Let the compiler choose for the arguments and results that have no sharding, as `jax.jit` does."""
+
+        def are_open(side: str, count: int) -> list[bool]:
+            return [not text or "?" in text for text in self._annotations(side, count, "sdy.sharding", "mhlo.sharding")]
+
         build, signature = options.executable_build_options, self._main.type
-        build.allow_spmd_sharding_propagation_to_parameters = self._left_to_compiler("arg_attrs", len(signature.inputs))
-        build.allow_spmd_sharding_propagation_to_output = self._left_to_compiler("res_attrs", len(signature.results))
+        build.allow_spmd_sharding_propagation_to_parameters = are_open("arg_attrs", len(signature.inputs))
+        build.allow_spmd_sharding_propagation_to_output = are_open("res_attrs", len(signature.results))
 
     @private_api
-    def mark_for_stand_in(self) -> None:
-        """Say in the module's header who compiles it. Even a program with no operation, and so no tag, has a header."""
-        from jax._src.lib.mlir import ir
-
-        attributes: Any = self.operation.attributes
-        key = "mhlo.frontend_attributes"
-        with self.context:
-            others = {each.name: each.attr for each in attributes[key]} if key in attributes else {}
-            attributes[key] = ir.DictAttr.get(others | {"compiler": ir.StringAttr.get(STAND_IN_MARK)})
-
-    @private_api
-    def mark_host_transfers(self) -> frozenset[int]:
-        """Write each move between memories as chips' compilers do, which the CPU's then lets through.
-
-        Returns the numbers of the arguments that lie in the host's memory.
-        """
-        from jax._src.lib.mlir import ir
-
-        def mark(operation: Any) -> Any:
-            attributes = operation.attributes
-            if operation.name == "stablehlo.custom_call" and "annotate_device_placement" in str(
-                attributes["call_target_name"]
-            ):
-                to_host = "host" in str(attributes["mhlo.frontend_attributes"])
-                attributes["call_target_name"] = ir.StringAttr.get("MoveToHost" if to_host else "MoveToDevice")
-                attributes["has_side_effect"] = ir.BoolAttr.get(False)
-            return ir.WalkResult.ADVANCE
-
-        with self.context:
-            self.operation.walk(mark)
-        arguments = self._main.attributes["arg_attrs"] if "arg_attrs" in self._main.attributes else ()  # noqa: SIM401
-        kinds = ("".join(str(a.attr) for a in each if a.name == "mhlo.memory_kind") for each in arguments)
+    def host_arguments(self) -> frozenset[int]:
+        """The numbers of the arguments that lie in the host's memory."""
+        kinds = self._annotations("arg_attrs", len(self._main.type.inputs), "mhlo.memory_kind")
         return frozenset(number for number, kind in enumerate(kinds) if "host" in kind)
 
     @private_api
-    def rename_custom_calls(self, renamed: Callable[[str], str]) -> None:
-        from jax._src.lib.mlir import ir
+    def prepare_for_stand_in(self) -> None:
+        """Mark the module, and write each move between memories as chips' compilers do, so that the CPU's allows it.
 
-        def rename(operation: Any) -> Any:
-            if operation.name == "stablehlo.custom_call":
-                attributes = operation.attributes
-                attributes["call_target_name"] = ir.StringAttr.get(renamed(attributes["call_target_name"].value))
-            return ir.WalkResult.ADVANCE
-
+        The mark is in the header, which even a program with no operation, and so no tag, has.
+        """
         with self.context:
-            self.operation.walk(rename)
+            add_frontend_attribute(self.operation, "compiler", STAND_IN_MARK)
+            for attributes in (call.attributes for call in operations_in(self.operation, "stablehlo.custom_call")):
+                if "annotate_device_placement" in attributes["call_target_name"].value:
+                    to_host = "host" in str(attributes[_FRONTEND_ATTRIBUTES])
+                    attributes["call_target_name"] = ir.StringAttr.get("MoveToHost" if to_host else "MoveToDevice")
+                    attributes["has_side_effect"] = ir.BoolAttr.get(False)
+
+    @private_api
+    def prefix_custom_calls(self, targets: tuple[str, ...], prefix: str) -> None:
+        """Put `prefix` before the name of each custom call that starts with one of `targets`."""
+        for call in operations_in(self.operation, "stablehlo.custom_call"):
+            if (name := call.attributes["call_target_name"].value).startswith(targets):
+                call.attributes["call_target_name"] = ir.StringAttr.get(prefix + name, self.context)
 
     @private_api
     def compile(self, options: Any, devices: Sequence[Any], overrides: dict[str, Any]) -> Any:
@@ -127,9 +132,7 @@ class ParsedModule:
 @private_api
 def hlo_to_mlir(text: str, counts: dict[str, int]) -> str:
     """StableHLO with the same shardings and source lines. `counts` are attributes such as "mhlo.num_partitions"."""
-    from jax._src.interpreters import mlir
     from jax._src.lib import _jax
-    from jax._src.lib.mlir import ir
 
     with mlir.make_ir_context():
         try:

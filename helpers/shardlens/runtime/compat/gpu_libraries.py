@@ -5,9 +5,8 @@ and the call is hidden from the passes of XLA that would load the library.
 """
 
 import copy
-import dataclasses
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -17,13 +16,14 @@ from unittest.mock import patch
 import jax
 
 from shardlens.runtime.compat.executables import ParsedModule
+from shardlens.runtime.compat.patches import patched_in_this_thread
 from shardlens.runtime.compat.versions import private_api
 
 CUDNN_VERSION = 9, 10
 MOCKED = "shardlens$"
 """Before the name of a custom call, it makes the GPU's compiler take the call for one that it knows nothing of."""
 _NEED_A_GPU = ("__cudnn$fmha", "mosaic_gpu")
-_ONE_COMPILE, _ONE_LOWERING = threading.RLock(), threading.RLock()
+_ONE_COMPILE = threading.RLock()
 
 
 @private_api
@@ -31,17 +31,6 @@ def _attention() -> Any:
     from jax._src.cudnn import fused_attention_stablehlo
 
     return fused_attention_stablehlo
-
-
-@contextmanager
-def _in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    real, thread = getattr(owner, name), threading.get_ident()
-
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if threading.get_ident() == thread else real)(*args, **kwargs)
-
-    with patch.object(owner, name, either):
-        yield
 
 
 @contextmanager
@@ -58,7 +47,7 @@ def cudnn_posing(compute_capability: str) -> Iterator[None]:
     }
     with ExitStack() as stack:
         for name in answers.keys() & vars(_attention()).keys():
-            stack.enter_context(_in_this_thread(_attention(), name, answers[name]))
+            stack.enter_context(patched_in_this_thread(_attention(), name, answers[name]))
         yield
 
 
@@ -71,22 +60,17 @@ def library_calls_mocked(module: ParsedModule) -> Iterator[None]:
         def __getitem__(self, key: Any) -> str:
             return MOCKED * (threading.get_ident() == thread) + super().__getitem__(key)
 
-    module.rename_custom_calls(lambda name: MOCKED * name.startswith(_NEED_A_GPU) + name)
+    module.prefix_custom_calls(_NEED_A_GPU, MOCKED)
     with _ONE_COMPILE, patch.object(_attention(), "_custom_name_maps", Names(_attention()._custom_name_maps)):
         yield
 
 
 @private_api
-def _partitioning() -> Any:
-    from jax._src import custom_partitioning
-
-    return custom_partitioning
-
-
-@private_api
 def portable_partitioners(module: bytes) -> dict[bytes, Any]:
-    """The Python callbacks that partition `module`, in a form for another process. None unless all are cuDNN's."""
-    found = {key: copy.copy(info) for key, info in list(_partitioning()._sharding_callbacks.items()) if key in module}
+    """The Python callbacks that partition `module`, in a form for another process. Empty unless all are cuDNN's."""
+    from jax._src.custom_partitioning import _sharding_callbacks
+
+    found = {key: copy.copy(info) for key, info in list(_sharding_callbacks.items()) if key in module}
     for info in found.values():
         is_cudnns = getattr(info.partition, "__module__", None) == _attention().__name__
         if not is_cudnns or info.mesh.empty or any(map(callable, info.static_args)):
@@ -100,7 +84,9 @@ def portable_partitioners(module: bytes) -> dict[bytes, Any]:
 @private_api
 def register_partitioners(partitioners: dict[bytes, Any]) -> None:
     """Make the result of `portable_partitioners` known to JAX, for as long as the caller keeps it."""
-    _partitioning()._sharding_callbacks.update(partitioners)
+    from jax._src.custom_partitioning import _sharding_callbacks
+
+    _sharding_callbacks.update(partitioners)
 
 
 def _named_sharding(mesh: jax.sharding.AbstractMesh, sharding: Any, rank: int) -> jax.NamedSharding | None:
@@ -110,39 +96,3 @@ def _named_sharding(mesh: jax.sharding.AbstractMesh, sharding: Any, rank: int) -
         return None
     spec = sharding_impls.parse_flatten_op_sharding(sharding, mesh)[0]
     return jax.NamedSharding(mesh, jax.P(*spec, *[None] * (rank - len(spec))))
-
-
-@contextmanager
-def rules_wrapped(primitives: Collection[str], wrapper: Callable[..., Any]) -> Iterator[None]:
-    """In this block, JAX lowers the primitives of these names by `wrapper(rule, ...)`, where `rule` is its own."""
-    from jax._src.interpreters import mlir
-
-    with _ONE_LOWERING:
-        real = {primitive: entry for primitive, entry in list(mlir._lowerings.items()) if primitive.name in primitives}
-        for primitive, entry in real.items():
-            mlir._lowerings[primitive] = dataclasses.replace(entry, rule=partial(wrapper, entry.rule))
-        try:
-            yield
-        finally:
-            mlir._lowerings.update(real)
-
-
-@contextmanager
-def partitioning_without_devices() -> Iterator[None]:
-    """Lower `custom_partitioning` over an AbstractMesh. JAX asks for devices there, and only counts them."""
-    from jax._src import dispatch
-
-    def with_devices(rule: Callable[..., Any], context: Any, *args: Any, **params: Any) -> Any:
-        axes = context.module_context.axis_context
-        if getattr(axes, "device_assignment", ()) is None:
-            meshes = [aval.sharding.mesh for aval in context.avals_in] + [jax.sharding.get_abstract_mesh()]
-            mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-            axes = type(axes)(axes.num_devices, (jax.devices()[0],) * axes.num_devices, mesh)
-            context = context.replace(module_context=context.module_context.replace(axis_context=axes))
-        return rule(context, *args, **params)
-
-    with (
-        rules_wrapped(["custom_partitioning"], with_devices),
-        _in_this_thread(dispatch, "jaxpr_has_prim_requiring_devices", lambda _: False),
-    ):
-        yield

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import jax
 
 from shardlens.runtime.compat.gpu_libraries import cudnn_posing
+from shardlens.runtime.compat.patches import patched_in_this_thread
 from shardlens.runtime.compat.versions import private_api
 
 _NEED_THE_TRUTH = ("jax._src.", "jaxlib.", "shardlens.runtime.")
@@ -68,14 +69,11 @@ def _callbacks_on_the_cpu() -> AbstractContextManager:
     from jax._src.interpreters.mlir import ModuleContext
     from jax._src.xla_bridge import get_backend
 
-    real = ModuleContext.get_backend
-
     def backend(context: Any, optional: bool = False) -> Any:
-        if optional or _pose().value is None:
-            return real(context, optional)
-        return context.backend or get_backend()
+        return real(context, optional) if optional else context.backend or get_backend()
 
-    return patch.object(ModuleContext, "get_backend", backend)
+    real = ModuleContext.get_backend
+    return patched_in_this_thread(ModuleContext, "get_backend", backend)
 
 
 @contextmanager

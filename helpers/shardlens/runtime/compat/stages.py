@@ -20,6 +20,10 @@ from shardlens.model.report.values import Declarations, Declared, Donations, typ
 from shardlens.model.source import Source, is_library
 from shardlens.runtime.compat.versions import private_api
 
+with private_api:
+    from jax._src import source_info_util
+    from jax._src.interpreters import mlir, pxla
+
 
 @private_api
 def lowering_facts(lowered: jax.stages.Lowered) -> tuple[list[Any], list[Any], tuple[str, ...]]:
@@ -40,8 +44,6 @@ def device_count(lowered: jax.stages.Lowered) -> int:
 @private_api
 def compiler_input(lowered: jax.stages.Lowered) -> tuple[bytes, Any]:
     """What `lowered.compile()` would hand to XLA: the module, as bytecode, and the options, which can be pickled."""
-    from jax._src.interpreters import mlir, pxla
-
     lowering: Any = lowered._lowering
     known, module = lowering.compile_args, lowering.stablehlo()
     if known["shape_poly_state"] is not None and known["shape_poly_state"].uses_dim_vars:
@@ -140,7 +142,7 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
     """At every depth, each body once."""
     from jax.extend import core
 
-    pending, seen = [getattr(jaxpr, "jaxpr", jaxpr)], set()
+    pending, seen = [jaxpr], set()
     while pending:
         for equation in pending.pop().eqns:
             yield equation
@@ -148,6 +150,12 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
                 if id(body) not in seen:
                     seen.add(id(body))
                     pending.append(body)
+
+
+def _place(equation: Any) -> Place | None:
+    """The user's expression that an equation was traced from."""
+    frame = source_info_util.user_frame(equation.source_info.traceback)
+    return frame and Place(frame.file_name, frame.start_line, frame.start_column, frame.end_column)
 
 
 @private_api
@@ -185,13 +193,8 @@ def with_unreduced_reshards(tags: tuple[Tag, ...], jaxpr: Any) -> tuple[Tag, ...
 
     Since 0.12 JAX lowers it as a reduction, and names it so.
     """
-    from jax._src import source_info_util
-
-    places = set()
-    for equation in _equations(jaxpr):
-        if equation.primitive.name == "reshard" and equation.invars[0].aval.sharding.spec.unreduced:
-            frame = source_info_util.user_frame(equation.source_info.traceback)
-            places.add(frame and Place(frame.file_name, frame.start_line, frame.start_column, frame.end_column))
+    reshards = (each for each in _equations(jaxpr) if each.primitive.name == "reshard")
+    places = {_place(each) for each in reshards if each.invars[0].aval.sharding.spec.unreduced}
     return tuple(
         tag._replace(name=re.sub(r"reduce_(?:sum|max|min)$", "reshard", tag.name)) if tag.place in places else tag
         for tag in tags
@@ -201,7 +204,7 @@ def with_unreduced_reshards(tags: tuple[Tag, ...], jaxpr: Any) -> tuple[Tag, ...
 @private_api
 def defined_at(jaxpr: Any) -> Source:
     """The first line of the function that was traced. For one with no code of its own, the line that asks."""
-    info = getattr(jaxpr, "jaxpr", jaxpr).debug_info
+    info = jaxpr.debug_info
     if info.func_filename and info.func_lineno and not is_library(info.func_filename):
         return Source(info.func_filename, info.func_lineno)
     frames = [Source(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
@@ -211,32 +214,26 @@ def defined_at(jaxpr: Any) -> Source:
 @private_api
 def declared_types(jaxpr: Any) -> Declarations:
     """The results of every expression that takes or makes an unreduced or a reduced array."""
-    from jax._src import source_info_util
 
     def marks(variable: Any) -> tuple[frozenset[str], frozenset[str]]:
         aval = variable.aval
         if not isinstance(aval, jax.core.ShapedArray):
             return frozenset(), frozenset()
         spec, manual = aval.sharding.spec, aval.manual_axis_type
-        return frozenset(map(str, spec.unreduced | manual.unreduced)), frozenset(
-            map(str, spec.reduced | manual.reduced)
-        )
-
-    def place(equation: Any) -> Place | None:
-        frame = source_info_util.user_frame(equation.source_info.traceback)
-        return frame and Place(frame.file_name, frame.start_line, frame.start_column, frame.end_column)
+        unreduced, reduced = spec.unreduced | manual.unreduced, spec.reduced | manual.reduced
+        return frozenset(map(str, unreduced)), frozenset(map(str, reduced))
 
     def declared(name: str, variable: Any) -> Declared:
         return Declared(name, tuple(getattr(variable.aval, "shape", ())), *marks(variable))
 
-    main, equations = getattr(jaxpr, "jaxpr", jaxpr), list(_equations(jaxpr))
-    marked = {place(each) for each in equations if any(any(marks(v)) for v in (*each.invars, *each.outvars))} - {None}
+    equations = list(_equations(jaxpr))
+    marked = {_place(each) for each in equations if any(any(marks(v)) for v in (*each.invars, *each.outvars))} - {None}
     found: dict[Place | None, set[Declared]] = defaultdict(set)
-    for name, variable in zip(main.debug_info.safe_arg_names(len(main.invars)), main.invars, strict=True):
+    for name, variable in zip(jaxpr.debug_info.safe_arg_names(len(jaxpr.invars)), jaxpr.invars, strict=True):
         if any(marks(variable)):
             found[None].add(declared(name, variable))
     for equation in equations if marked else ():
-        if (at := place(equation)) in marked:
+        if (at := _place(equation)) in marked:
             found[at].update(declared(equation.primitive.name, variable) for variable in equation.outvars)
     return {at: sorted(each, key=str) for at, each in found.items()}
 

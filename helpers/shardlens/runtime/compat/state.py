@@ -10,6 +10,10 @@ import jax
 
 from shardlens.runtime.compat.versions import private_api
 
+with private_api:
+    from jax._src import dispatch, pjit, tree_util
+    from jax._src.array import ArrayImpl
+
 
 @private_api
 def is_primitive(value: Any) -> bool:
@@ -21,8 +25,6 @@ def is_primitive(value: Any) -> bool:
 @private_api
 def array_parts(value: Any) -> list[jax.Array] | None:
     """Each device's own part of a plain array. Keys, and unreduced arrays from JAX 0.12 on, wrap such an array."""
-    from jax._src.array import ArrayImpl
-
     return list(value._arrays) if type(value) is ArrayImpl else None
 
 
@@ -32,8 +34,6 @@ def array_from_parts(aval: Any, sharding: jax.sharding.Sharding, parts: list[Any
 
     The public `make_array_from_single_device_arrays` commits the array, and loses a weak type.
     """
-    from jax._src.array import ArrayImpl
-
     # From JAX 0.12.2 on a type has a layout, and a pickled one no longer equals the default.
     aval = jax.core.ShapedArray(
         aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding, memory_space=aval.memory_space
@@ -51,16 +51,12 @@ def jit_parts(value: Any) -> tuple[Any, Any] | None:
 
 @private_api
 def jit_from_parts(function: Any, settings: Any) -> Any:
-    from jax._src import pjit
-
     return pjit._cpp_pjit(function, settings)
 
 
 @private_api
 def pytree_rule(kind: type) -> tuple[Any, Any] | None:
     """The functions that flatten and unflatten a type, if it is registered as a pytree node."""
-    from jax._src import tree_util
-
     if isinstance(table := getattr(tree_util, "_registry", None), dict):
         entry = table.get(kind)
         return entry and (entry.to_iter, entry.from_iter)
@@ -104,8 +100,6 @@ class _PytreeTypes:
 @private_api
 def keep_flax_importable() -> None:
     """Put back the table of pytree types that JAX 0.12.2 has dropped, and that Flax up to 0.12.12 imports."""
-    from jax._src import tree_util
-
     vars(tree_util).setdefault("_registry", _PytreeTypes())
 
 
@@ -120,8 +114,6 @@ def restart_with_cpu_devices(count: int) -> None:
 @private_api
 def finish_effects() -> None:
     """Wait for `jax.debug.print` and other callbacks. One that failed would fail every later wait too."""
-    from jax._src import dispatch
-
     try:
         jax.effects_barrier()
     except jax.errors.JaxRuntimeError:

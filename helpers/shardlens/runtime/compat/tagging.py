@@ -6,8 +6,11 @@ from typing import Any
 
 from shardlens.model.hlo.origin import Place, Tag
 from shardlens.model.source import Source, is_library
-from shardlens.runtime.compat.executables import ParsedModule
+from shardlens.runtime.compat.executables import ParsedModule, operations_in
 from shardlens.runtime.compat.versions import private_api
+
+with private_api:
+    from jax._src.lib.mlir import ir
 
 _FRAME = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):(\d+)(?: to \d*:(\d+))?')
 _ESCAPE = re.compile(rb"\\([0-9A-F]{2}|.)")
@@ -24,10 +27,8 @@ def tag_operations(module: ParsedModule) -> tuple[Tag, ...]:
 
     Rewrites the locations, which changes nothing of what is compiled. The same program gets the same numbers.
     """
-    from jax._src.lib.mlir import ir
-
     with module.context, ir.Location.unknown():
-        _copy_for_each_call(module, ir)
+        _copy_for_each_call(module)
         found: list[tuple[str, str, str | int, dict[int, int]]] = []
         callers: dict[str | int, list[int]] = defaultdict(list)
         made_by: dict[Any, int] = {}
@@ -36,7 +37,7 @@ def tag_operations(module: ParsedModule) -> tuple[Tag, ...]:
             operation, holder = pending.pop()
             kind, number = operation.name, len(found)
             if kind not in _UNTAGGED:
-                operation.location, name, frames = _tagged(operation.location, number, ir)
+                operation.location, name, frames = _tagged(operation.location, number)
                 operands = {n: made_by[value] for n, value in enumerate(operation.operands) if value in made_by}
                 found.append((name, str(frames), holder, operands))
                 made_by.update(dict.fromkeys(operation.results, number))
@@ -57,13 +58,13 @@ def tag_operations(module: ParsedModule) -> tuple[Tag, ...]:
     )
 
 
-def _tagged(location: Any, number: int, ir: Any) -> tuple[Any, str, Any]:
+def _tagged(location: Any, number: int) -> tuple[Any, str, Any]:
     """The location with its tag, the name that it had, and its frames."""
     if not isinstance(location, ir.NameLoc):
         return ir.Location.name(f"sl#{number}/", location), "", location
     name, inner = location.name_str, location.child_loc
     if name.endswith(":") and isinstance(inner, ir.NameLoc):  # As in "psum:", which only gives the operation's type.
-        inner, own, frames = _tagged(inner, number, ir)
+        inner, own, frames = _tagged(inner, number)
         return ir.Location.name(name, inner), own, frames
     return ir.Location.name(f"sl#{number}/{name}", inner), name, inner
 
@@ -83,34 +84,22 @@ def _frames(location: str) -> tuple[tuple[Source, ...], Place | None]:
     return tuple(Source("<module>" if p.file == "-" else p.file, p.line) for p in own), next(iter(places), None)
 
 
-def _copy_for_each_call(module: ParsedModule, ir: Any) -> None:
+def _copy_for_each_call(module: ParsedModule) -> None:
     """Give each call its own copy of a function whose operation will lose its callers. XLA makes such copies too."""
     body = module.operation.regions[0].blocks[0]
-    functions = {op.sym_name.value: op.operation for op in body.operations if op.operation.name == "func.func"}
-
-    def inside(function: Any, *kinds: str) -> list[Any]:
-        found = []
-
-        def note(operation: Any) -> Any:
-            if operation.name in kinds:
-                found.append(operation)
-            return ir.WalkResult.ADVANCE
-
-        function.walk(note)
-        return found
+    functions = {name: function.operation for name, function in module.functions.items()}
 
     def callee(call: Any) -> str:
         return call.attributes["callee"].value
 
-    held = {name: inside(function, "func.call", _LOSES_ITS_CALLERS) for name, function in functions.items()}
-    losing = {name for name, found in held.items() if any(op.name == _LOSES_ITS_CALLERS for op in found)}
-    calls = {name: [callee(op) for op in found if op.name == "func.call"] for name, found in held.items()}
-    while more := {name for name in functions.keys() - losing if losing.intersection(calls[name])}:
+    losing = {name for name, function in functions.items() if operations_in(function, _LOSES_ITS_CALLERS)}
+    calls = {name: set(map(callee, operations_in(function, "func.call"))) for name, function in functions.items()}
+    while more := {name for name in functions.keys() - losing if losing & calls[name]}:
         losing |= more
     originals = {name: functions[name].clone(False) for name in losing}
     pending, used, copies = [functions["main"]] if "main" in losing else [], set(), 0
     while pending and copies < _MOST_COPIES:
-        for call in inside(pending.pop(), "func.call"):
+        for call in operations_in(pending.pop(), "func.call"):
             name = callee(call)
             if name in used:
                 copies += 1

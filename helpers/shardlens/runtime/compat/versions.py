@@ -2,8 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from contextlib import ContextDecorator
 
 import jax
 
@@ -11,14 +10,16 @@ from shardlens.model.errors import ShardlensError, ShardlensWarning
 from shardlens.model.units import listed
 from shardlens.runtime.requirements import TESTED_JAX, numbers, old_jax
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+_WHAT_WORKS = (
+    f"It works with JAX {listed(TESTED_JAX)}: update shardlens, or run "
+    f'`pip install "jax=={TESTED_JAX[-1]}"` and restart Python or the kernel.'
+)
 
 
 def require_supported_jax() -> None:
     """Refuse a JAX that is too old, and warn once of one that is newer than any tested."""
-    if misfit := old_jax(jax.__version__):
-        raise ShardlensError(f"{misfit} On Colab, choose the latest runtime version instead.")
+    if conflict := old_jax(jax.__version__):
+        raise ShardlensError(f"{conflict} On Colab, choose the latest runtime version instead.")
     if numbers(jax.__version__) > numbers(TESTED_JAX[-1]):
         _warn_untested(jax.__version__)
 
@@ -26,27 +27,20 @@ def require_supported_jax() -> None:
 @functools.cache
 def _warn_untested(version: str) -> None:
     message = f"JAX {version} is newer than any that shardlens was tested with, so reports may be incomplete."
-    warnings.warn(f"{message} {_what_works()}", ShardlensWarning, stacklevel=1)
+    warnings.warn(f"{message} {_WHAT_WORKS}", ShardlensWarning, stacklevel=1)
 
 
-def _what_works() -> str:
-    return (
-        f"It works with JAX {listed(TESTED_JAX)}: update shardlens, or run "
-        f'`pip install "jax=={TESTED_JAX[-1]}"` and restart Python or the kernel.'
-    )
+class _PrivateApi(ContextDecorator):
+    def __enter__(self) -> None:
+        pass
 
-
-def private_api(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Marks a function that leans on JAX's internals. Where they have moved, its error says which versions work."""
-
-    @functools.wraps(function)
-    def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        try:
-            return function(*args, **kwargs)
-        except (ImportError, AttributeError, KeyError, TypeError) as error:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ImportError | AttributeError | KeyError | TypeError):
             raise ShardlensError(
                 f"shardlens uses a private part of JAX that is not as it expects in JAX {jax.__version__} "
-                f"({type(error).__name__}: {error!s:.300}). {_what_works()}"
+                f"({type(error).__name__}: {error!s:.300}). {_WHAT_WORKS}"
             ) from error
 
-    return guarded
+
+private_api = _PrivateApi()
+"""Marks a function or a block that uses JAX's internals. Where they have moved, its error says which versions work."""

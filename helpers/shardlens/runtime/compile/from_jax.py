@@ -1,10 +1,11 @@
 """Compile a JAX function or stage, for the attached devices or for a target."""
 
-import dataclasses
 import re
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,20 +13,12 @@ import jax
 from shardlens.model.errors import ShardlensError
 from shardlens.model.topology import Target
 from shardlens.model.units import printable
-from shardlens.runtime import compat
+from shardlens.runtime.compat import backends, stages, versions
 from shardlens.runtime.compile.build import Build, local_compiler, why_no_stage
 from shardlens.runtime.compile.frontend import JaxFrontend
-from shardlens.runtime.compile.lowering import Call, describe_meshes, jax_stage, lower, run
+from shardlens.runtime.compile.lowering import Lowering, describe_meshes, jax_stage, lower, lower_call, runner
 from shardlens.runtime.compile.progress_line import progress
-from shardlens.runtime.compile.xla import (
-    Compilation,
-    CompileError,
-    CompileJob,
-    CpuDevices,
-    compile_job,
-    like,
-    memory_of,
-)
+from shardlens.runtime.compile.xla import Compilation, CompileError, CompileJob, compile_job, like, memory_of, on_cpu
 from shardlens.runtime.devices import prepare_compilers
 from shardlens.runtime.targets import target_compilers
 
@@ -55,8 +48,9 @@ _TRACED_ALREADY = (
 
 
 def compile_function(fn: Any, args: tuple, kwargs: dict[str, Any], target: Target | None) -> Build:
-    compat.require_supported_jax()
-    if not compat.jax_has_started():
+    """Compile a function with its arguments, a `Traced` or a `Lowered`. A `Compiled` is taken as it is."""
+    versions.require_supported_jax()
+    if not backends.jax_has_started():
         prepare_compilers()
     if compiled := jax_stage(fn, jax.stages.Compiled):
         if target is not None:
@@ -64,60 +58,46 @@ def compile_function(fn: Any, args: tuple, kwargs: dict[str, Any], target: Targe
                 f"A Compiled cannot be retargeted to {target}: it holds only the finished program. "
                 "Pass the function and its arguments, or the Lowered."
             )
-        return _from_compiled(compiled, _runner(lambda: fn, compiled, args, kwargs))
+        return _from_compiled(compiled, runner(lambda: fn, compiled, args, kwargs))
     if traced := jax_stage(fn, jax.stages.Traced):
-        with target_compilers.posing_as(target.chip) if target else nullcontext():
-            lowered = lower(traced, target.chip.platform if target else None)
-        runner = _runner(lambda: fn.lower().compile(), lowered, args, kwargs)
-        return _from_lowered(lowered, target, traced, runner, (_TRACED_ALREADY,) if target else ())
+        lowered = _lower_posing(traced, target)
+        run = runner(lambda: fn.lower().compile(), lowered, args, kwargs)
+        return _compile(Lowering(lowered, traced, run, notes=(_TRACED_ALREADY,) if target else ()), target)
     if lowered := jax_stage(fn, jax.stages.Lowered):
-        return _from_lowered(lowered, target, None, _runner(fn.compile, lowered, args, kwargs))
+        return _compile(Lowering(lowered, None, runner(fn.compile, lowered, args, kwargs)), target)
     if not callable(fn):
         raise ShardlensError(
             f"sl.inspect takes a function, a Lowered, a Compiled or MLIR text, not {type(fn).__name__}. "
             "Write sl.inspect(f, x), not sl.inspect(f(x)); to draw an array, use sl.show."
         )
-    call, lowered, notes = _lower_call(fn, args, kwargs, target)
-    bound = len(call.args) - len(args)  # By functools.partial or as a method's self.
-
-    def in_scope(*given: Any, **named: Any) -> Any:
-        with call.scope():
-            return call.fn(*call.args[:bound], *given, **{**call.kwargs, **named})
-
-    runner = _runner(lambda: in_scope, lowered, args, call.kwargs)
-    return dataclasses.replace(_from_lowered(lowered, target, call.traced, runner, notes), name=call.name)
+    return _compile(_lower_on_a_mesh(fn, args, kwargs, target), target)
 
 
 def lower_for(target: Target, fn: Any, args: tuple) -> Callable[[], Build]:
     """Trace and lower now, and return what compiles the result, which any thread may call."""
-    call, lowered, notes = _lower_call(fn, args, {}, target)
-    traced = call.traced
-    return lambda: dataclasses.replace(_from_lowered(lowered, target, traced, call.fn, notes), name=call.name)
+    return partial(_compile, _lower_on_a_mesh(fn, args, {}, target), target)
 
 
-def _is_from_cudnn(error: Exception) -> bool:
-    asked = any(frame.f_code.co_name == "check_cudnn_version" for frame, _ in traceback.walk_tb(error.__traceback__))
-    return asked or "rule for primitive 'dot_product_attention" in str(error)
+def _lower_posing(traced: jax.stages.Traced, target: Target | None) -> jax.stages.Lowered:
+    with target_compilers.posing_as(target.chip) if target else nullcontext():
+        return lower(traced, target)
 
 
-def _lower_call(
-    fn: Any, args: tuple, kwargs: dict[str, Any], target: Target | None
-) -> tuple[Call, jax.stages.Lowered, tuple[str, ...]]:
-    """Trace and lower, with notes. Where no mesh is set, a function that needs one or has none gets its arguments'."""
+def _lower_on_a_mesh(fn: Any, args: tuple, kwargs: dict[str, Any], target: Target | None) -> Lowering:
+    """Trace and lower. Where no mesh is set, a function that needs one or has none gets its arguments'."""
     shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves((args, kwargs)))
     meshes = {each.mesh for each in shardings if isinstance(each, jax.NamedSharding) and not each.mesh.empty}
     try:
-        call, lowered, notes = _lower_branch(fn, args, kwargs, target)
+        made = _lower_branch(fn, args, kwargs, target)
     except Exception as error:
         if not jax.sharding.get_abstract_mesh().empty or not _NEEDS_A_MESH.search(str(error)):
             raise
     else:
-        if [mesh.size > 1 for mesh in meshes] == [True] and _has_lost_its_mesh(call, lowered):
-            posing = target_compilers.posing_as(target.chip) if target else nullcontext()
-            with posing, suppress(ValueError):  # Another argument may be bound to one device.
-                placed = compat.with_results_on(call.traced, *meshes)
-                return call, lower(placed, target.chip.platform if target else None), (*notes, _NOTHING_READ)
-        return call, lowered, notes
+        if [mesh.size > 1 for mesh in meshes] == [True] and made.traced and _has_lost_its_mesh(made):
+            with suppress(ValueError):  # Another argument may be bound to one device.
+                lowered = _lower_posing(stages.with_results_on(made.traced, *meshes), target)
+                return replace(made, lowered=lowered, notes=(*made.notes, _NOTHING_READ))
+        return made
     if len(meshes) != 1:
         raise ShardlensError(
             f"This function needs a mesh. None is set, and its arguments lie on {len(meshes) or 'no'} meshes. "
@@ -125,61 +105,46 @@ def _lower_call(
         )
     (mesh,) = meshes
     with jax.set_mesh(mesh) if isinstance(mesh, jax.sharding.Mesh) else jax.sharding.use_abstract_mesh(mesh):
-        call, lowered, notes = _lower_branch(fn, args, kwargs, target)
-    return call, lowered, (*notes, _ARGUMENTS_MESH)
+        made = _lower_branch(fn, args, kwargs, target)
+    return replace(made, notes=(*made.notes, _ARGUMENTS_MESH))
 
 
-def _has_lost_its_mesh(call: Call, lowered: jax.stages.Lowered) -> bool:
+def _has_lost_its_mesh(made: Lowering) -> bool:
     """Whether JAX, which takes a program's devices from the arguments that it reads, has found only one."""
-    return compat.device_count(lowered) == 1 and bool(compat.unread_arguments(lowered, call.traced, 1).arrays)
+    return stages.device_count(made.lowered) == 1 and bool(stages.unread_arguments(made.lowered, made.traced, 1).arrays)
 
 
-def _lower_branch(
-    fn: Any, args: tuple, kwargs: dict[str, Any], target: Target | None
-) -> tuple[Call, jax.stages.Lowered, tuple[str, ...]]:
+def _lower_branch(fn: Any, args: tuple, kwargs: dict[str, Any], target: Target | None) -> Lowering:
     """The target's branch of the code may need what only that machine has. Then the other is taken, with a note."""
-
-    def attempt() -> tuple[Call, jax.stages.Lowered]:
+    with target_compilers.posing_as(target.chip) if target else nullcontext() as asked:
         try:
-            call = Call.of(fn, args, kwargs)
-            return call, call.lower(target.chip.platform if target else None)
-        except Exception as error:
-            if _is_from_cudnn(error):
-                raise ShardlensError(_NEEDS_CUDNN) from None
-            raise
-
-    if target is None:
-        return *attempt(), ()
-    with target_compilers.posing_as(target.chip) as asked:
-        try:
-            return *attempt(), ()
+            return _lower_call(fn, args, kwargs, target)
         except Exception as error:
             failure = error
-    if not asked:
-        raise failure
-    with suppress(Exception):
-        said = printable(f"{type(failure).__name__}: {failure}".partition("\n")[0][:300])
-        note = (
-            f"The code asks for its backend or device, and this report is of its {jax.default_backend().upper()} "
-            f"branch. The branch for {target} could not be traced here: {said}"
-        )
-        return *attempt(), (note,)
+    if asked:
+        with suppress(Exception):
+            said = printable(f"{type(failure).__name__}: {failure}".partition("\n")[0][:300])
+            note = (
+                f"The code asks for its backend or device, and this report is of its {jax.default_backend().upper()} "
+                f"branch. The branch for {target} could not be traced here: {said}"
+            )
+            return replace(_lower_call(fn, args, kwargs, target), notes=(note,))
     raise failure
 
 
-def _runner(function: Callable[[], Any], stage: Any, args: tuple, kwargs: dict[str, Any]) -> Callable[..., Any]:
-    def run_with(*given: Any, **named: Any) -> Any:
-        if not (given or named):
-            given, named = args, kwargs
-        if not (given or named) and stage.in_tree.num_leaves and isinstance(function(), jax.stages.Compiled):
-            raise ShardlensError("A Lowered or a Compiled does not keep its arguments. Pass them: report.run(*args).")
-        return run(function(), given, named, donates=bool(stage.donate_argnums))
+def _lower_call(fn: Any, args: tuple, kwargs: dict[str, Any], target: Target | None) -> Lowering:
+    """`lower_call`, with advice in place of JAX's error if the function needs cuDNN."""
+    try:
+        return lower_call(fn, args, kwargs, target)
+    except Exception as error:
+        called = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+        if "check_cudnn_version" in called or "rule for primitive 'dot_product_attention" in str(error):
+            raise ShardlensError(_NEEDS_CUDNN) from None
+        raise
 
-    return run_with
 
-
-def _from_compiled(compiled: jax.stages.Compiled, runner: Callable[..., Any]) -> Build:
-    shardings = compat.compiled_shardings(compiled)
+def _from_compiled(compiled: jax.stages.Compiled, run: Callable[..., Any]) -> Build:
+    shardings = stages.compiled_shardings(compiled)
     executable: Any = compiled.runtime_executable()
     hlo = compiled.as_text()
     if not hlo:
@@ -195,27 +160,22 @@ def _from_compiled(compiled: jax.stages.Compiled, runner: Callable[..., Any]) ->
         meshes,
         notes=(_MAYBE_CACHED,) if cached else (),
         frontend=JaxFrontend(has_foreign_code=_EXPORTED in hlo),
-        unread=compat.unread_arguments(compiled, None, len(shardings[0].device_set) if shardings else 1),
-        run=runner,
+        unread=stages.unread_arguments(compiled, None, len(shardings[0].device_set) if shardings else 1),
+        run=run,
         why_no_stage="a Compiled holds only the finished program. Pass the function and its arguments instead",
     )
 
 
-def _from_lowered(
-    lowered: jax.stages.Lowered,
-    target: Target | None,
-    traced: jax.stages.Traced | None,
-    runner: Callable[..., Any],
-    notes: tuple[str, ...] = (),
-) -> Build:
-    jax_meshes, devices, platforms = compat.lowering_facts(lowered)
+def _compile(made: Lowering, target: Target | None) -> Build:
+    lowered, traced, notes = made.lowered, made.traced, made.notes
+    jax_meshes, devices, platforms = stages.lowering_facts(lowered)
     meshes = describe_meshes(jax_meshes, devices)
-    module, options = compat.compiler_input(lowered)
+    module, options = stages.compiler_input(lowered)
     if target is None:
         if devices and devices[0].platform != "cpu":
             where = like(devices)
         elif "cpu" in platforms:  # With no devices, it is over an AbstractMesh.
-            where = CpuDevices(options.num_partitions)
+            where = on_cpu(options.num_partitions)
         else:
             raise ShardlensError(
                 f"This was lowered for {platforms[0]}, and has no such devices. Name a machine with target=, or pass "
@@ -226,7 +186,7 @@ def _from_lowered(
                 compilation = compile_job(CompileJob(module, options, where))
         except CompileError as error:
             raise ShardlensError(f"XLA cannot compile this program. It says:\n{error}") from None
-        build = Build(compilation, *local_compiler(compilation.platform), meshes, run=runner)
+        build = Build(compilation, *local_compiler(compilation.platform), meshes, run=made.run)
     else:
         build = target_compilers.compile_for(target, module, options, meshes)
         if target.chip.platform not in platforms:
@@ -236,13 +196,14 @@ def _from_lowered(
             )
     compilation, jaxpr = build.compilation, traced and traced.jaxpr
     if jaxpr is not None:
-        compilation = dataclasses.replace(compilation, tags=compat.with_unreduced_reshards(compilation.tags, jaxpr))
-    return dataclasses.replace(
+        compilation = replace(compilation, tags=stages.with_unreduced_reshards(compilation.tags, jaxpr))
+    return replace(
         build,
         compilation=compilation,
+        name=made.name,
         notes=build.notes + notes,
         frontend=JaxFrontend(lowered, jaxpr, has_foreign_code=_EXPORTED.encode() in module),
-        donations=compat.donations(lowered),
-        unread=compat.unread_arguments(lowered, traced, options.num_partitions),
+        donations=stages.donations(lowered),
+        unread=stages.unread_arguments(lowered, traced, options.num_partitions),
         why_no_stage=why_no_stage(compilation, "a Lowered keeps no jaxpr. Pass the function and its arguments instead"),
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardlens.model.report.values import Declarations
 from shardlens.model.source import Source
-from shardlens.runtime import compat
+from shardlens.runtime.compat import stages
 
 
 @dataclass(frozen=True)
@@ -61,20 +61,20 @@ class JaxFrontend:
 
     @cached_property
     def source(self) -> Source | None:
-        return None if self.jaxpr is None else compat.defined_at(self.jaxpr)
+        return None if self.jaxpr is None else stages.defined_at(self.jaxpr)
 
     @cached_property
     def declared(self) -> Declarations:
-        return {} if self.jaxpr is None else compat.declared_types(self.jaxpr)
+        return {} if self.jaxpr is None else stages.declared_types(self.jaxpr)
 
     @cached_property
     def offloads(self) -> bool:
-        return self.jaxpr is not None and compat.uses_host_memory(self.jaxpr)
+        return self.jaxpr is not None and stages.uses_host_memory(self.jaxpr)
 
     @cached_property
     def kernels(self) -> tuple[str, ...]:
-        return () if self.jaxpr is None else compat.sending_kernels(self.jaxpr)
+        return () if self.jaxpr is None else stages.sending_kernels(self.jaxpr)
 
     @cached_property
     def _traced_files(self) -> set[str]:
-        return compat.traced_files(self.jaxpr)
+        return stages.traced_files(self.jaxpr)

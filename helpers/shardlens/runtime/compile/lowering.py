@@ -4,20 +4,68 @@ import contextlib
 import functools
 import inspect
 import numbers
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import jax
 
 from shardlens.model.errors import ShardlensError
 from shardlens.model.mesh import Mesh
-from shardlens.runtime import compat
+from shardlens.model.topology import Target
+from shardlens.runtime.compat import backends, patches, retracing
 from shardlens.runtime.compile.function_names import name_of
 
 _UNNAMED_PMAP_AXIS = "_internal_pmap_axis_name"
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """A lowered program, and what a `Lowered` does not keep of where it came from."""
+
+    lowered: jax.stages.Lowered
+    traced: jax.stages.Traced | None
+    run: Callable[..., Any]
+    name: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def jax_stage(stage: Any, kind: type) -> Any:
+    """The JAX stage of this kind that `stage` is, or wraps as flax's stages do; else None."""
+    inner = getattr(stage, kind.__name__.lower(), None)
+    return next((candidate for candidate in (stage, inner) if isinstance(candidate, kind)), None)
+
+
+def lower_call(fn: Any, args: tuple, kwargs: dict[str, Any], target: Target | None) -> Lowering:
+    """Trace and lower `fn(*args, **kwargs)`, for the target's platform or else for the arguments' devices."""
+    bound: tuple = ()
+    while True:  # What is jitted already is never jitted again: that would lose its donated and static arguments.
+        if isinstance(fn, functools.partial) and _own_lower(fn.func):
+            fn, bound, kwargs = fn.func, (*fn.args, *bound), fn.keywords | kwargs
+        elif inspect.ismethod(fn) and _own_lower(fn.__func__):
+            fn, bound = fn.__func__, (fn.__self__, *bound)
+        else:
+            break
+    name, positional = name_of(fn), (*bound, *args)
+    mesh = None if _is_pmapped(fn) else backends.ambient_mesh()  # pmap makes its own mesh, and raises under another.
+
+    def scope() -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext() if backends.ambient_mesh() == mesh else jax.set_mesh(mesh)
+
+    def call(*given: Any, **named: Any) -> Any:
+        with scope():
+            return fn(*bound, *given, **(kwargs | named))
+
+    with scope():
+        if not _own_lower(fn):
+            fn, traced = _jit_and_trace(fn, positional, kwargs)
+        else:
+            traced = _trace(fn, positional, kwargs)
+        if target or hasattr(fn, "trace"):
+            lowered = lower(traced, target)
+        else:
+            lowered = jax_stage(fn.lower(*positional, **kwargs), jax.stages.Lowered)
+    return Lowering(lowered, traced, runner(lambda: call, lowered, args, kwargs), name)
 
 
 def _own_lower(fn: Any) -> bool:
@@ -27,28 +75,7 @@ def _own_lower(fn: Any) -> bool:
 
 
 def _is_pmapped(fn: Any) -> bool:
-    return not hasattr(fn, "trace") and getattr(fn.lower, "__module__", "").startswith("jax.")
-
-
-class _Traced(BaseException):
-    """Carries a trace out of another library's code."""
-
-
-def _trace_within(lower: Callable[[], Any]) -> jax.stages.Traced | None:
-    """What a wrapper of `jax.jit` that has only `.lower`, such as equinox's, would lower."""
-    real, thread = jax.stages.Traced.lower, threading.get_ident()
-
-    def stop(traced: jax.stages.Traced, **options: Any) -> jax.stages.Lowered:
-        if threading.get_ident() == thread:
-            raise _Traced(traced)
-        return real(traced, **options)
-
-    try:
-        with patch.object(jax.stages.Traced, "lower", stop):
-            lower()
-    except _Traced as stopped:
-        return stopped.args[0]
-    return None
+    return _own_lower(fn) and not hasattr(fn, "trace") and getattr(fn.lower, "__module__", "").startswith("jax.")
 
 
 def _jit(fn: Callable, args: tuple, kwargs: dict[str, Any], *, trace_numbers: bool) -> Any:
@@ -67,95 +94,80 @@ def _jit(fn: Callable, args: tuple, kwargs: dict[str, Any], *, trace_numbers: bo
     )
 
 
-def jax_stage(stage: Any, kind: type) -> Any:
-    """The JAX stage of this kind that `stage` is, or wraps as flax's stages do; else None."""
-    inner = getattr(stage, kind.__name__.lower(), None)
-    return next((candidate for candidate in (stage, inner) if isinstance(candidate, kind)), None)
+def _jit_and_trace(fn: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, jax.stages.Traced]:
+    """Python's numbers are traced as `jax.jit` would trace them, unless one is needed as an axis or a shape."""
+    fn = retracing.retraced(fn)  # Its helpers and globals may have changed since it was last traced.
+    jitted = _jit(fn, args, kwargs, trace_numbers=True)
+    try:
+        return jitted, jitted.trace(*args, **kwargs)
+    except TypeError:
+        if not any(type(leaf) in (int, bool, float) for leaf in jax.tree.leaves((args, kwargs))):
+            raise
+    jitted = _jit(fn, args, kwargs, trace_numbers=False)
+    return jitted, jitted.trace(*args, **kwargs)
 
 
-@dataclass
-class Call:
-    """A function that JAX can lower, its arguments, and the mesh that was ambient when it was handed over."""
-
-    fn: Any
-    args: tuple
-    kwargs: dict[str, Any]
-    name: str
-    mesh: jax.sharding.Mesh | None = field(default_factory=compat.ambient_mesh)
-
-    @classmethod
-    def of(cls, fn: Any, args: tuple, kwargs: dict[str, Any]) -> "Call":
-        # What is jitted already is never jitted again: that would lose its donated and static arguments.
-        while True:
-            if isinstance(fn, functools.partial) and _own_lower(fn.func):
-                fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
-            elif inspect.ismethod(fn) and _own_lower(fn.__func__):
-                fn, args = fn.__func__, (fn.__self__, *args)
-            else:
-                break
-        name = name_of(fn)
-        if not _own_lower(fn):
-            fn = compat.retraced(fn)  # Its helpers and globals may have changed since it was last traced.
-            call = cls(_jit(fn, args, kwargs, trace_numbers=True), args, kwargs, name)
-            # Python's numbers are traced as `jax.jit` would trace them, unless one is needed as an axis or a shape.
-            if any(type(leaf) in (int, bool, float) for leaf in jax.tree.leaves((args, kwargs))):
-                try:
-                    _ = call.traced
-                except TypeError:
-                    return cls(_jit(fn, args, kwargs, trace_numbers=False), args, kwargs, name)
-            return call
-        if _is_pmapped(fn):
-            return cls(fn, args, kwargs, name, mesh=None)  # pmap makes its own mesh, and raises under another.
-        return cls(fn, args, kwargs, name)
-
-    def scope(self) -> contextlib.AbstractContextManager:
-        return contextlib.nullcontext() if compat.ambient_mesh() == self.mesh else jax.set_mesh(self.mesh)
-
-    @functools.cached_property
-    def traced(self) -> jax.stages.Traced:
-        with self.scope():
-            fn = self.fn
-            if not hasattr(fn, "trace"):
-                if not _is_pmapped(fn) and (inner := _trace_within(lambda: fn.lower(*self.args, **self.kwargs))):
-                    return inner
-                fn = _jit(fn, self.args, self.kwargs, trace_numbers=False)
-            return jax_stage(fn.trace(*self.args, **self.kwargs), jax.stages.Traced)
-
-    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
-        with self.scope():
-            if platform is None and not hasattr(self.fn, "trace"):
-                return jax_stage(self.fn.lower(*self.args, **self.kwargs), jax.stages.Lowered)
-            return lower(self.traced, platform)
+class _Traced(BaseException):
+    """Carries a trace out of another library's code."""
 
 
-def lower(traced: jax.stages.Traced, platform: str | None) -> jax.stages.Lowered:
-    """Lower a traced function for `platform`, or else for its own devices.
+def _trace(fn: Any, args: tuple, kwargs: dict[str, Any]) -> jax.stages.Traced:
+    """Trace a function that has `.lower`. One with no `.trace`, such as equinox's, is stopped as it begins to lower."""
+
+    def stop(traced: jax.stages.Traced, **_: Any) -> None:
+        raise _Traced(traced)
+
+    if hasattr(fn, "trace"):
+        return jax_stage(fn.trace(*args, **kwargs), jax.stages.Traced)
+    if not _is_pmapped(fn):
+        try:
+            with patches.patched_in_this_thread(jax.stages.Traced, "lower", stop):
+                fn.lower(*args, **kwargs)
+        except _Traced as stopped:
+            return stopped.args[0]
+    return _jit(fn, args, kwargs, trace_numbers=False).trace(*args, **kwargs)
+
+
+def lower(traced: jax.stages.Traced, target: Target | None) -> jax.stages.Lowered:
+    """Lower a traced function for the target's platform, or else for its own devices.
 
     Over an AbstractMesh it has none, and gets the CPU.
     """
+    platforms = (target.chip.platform,) if target else None
     try:
-        with compat.kernel_costs_kept():
-            return traced.lower(lowering_platforms=(platform,) if platform else None)
+        with patches.kernel_costs_kept():
+            return traced.lower(lowering_platforms=platforms)
     except (RuntimeError, ValueError) as error:
-        if platform and "require devices to be present" in str(error):
-            with compat.kernel_costs_kept(), compat.partitioning_without_devices():
-                return traced.lower(lowering_platforms=(platform,))
-        if platform or "AbstractMesh" not in str(error):
+        if target and "require devices to be present" in str(error):
+            with patches.kernel_costs_kept(), patches.partitioning_without_devices():
+                return traced.lower(lowering_platforms=platforms)
+        if target or "AbstractMesh" not in str(error):
             raise
         return traced.lower(lowering_platforms=("cpu",))
 
 
-def run(fn: Callable, args: tuple, kwargs: dict[str, Any], *, donates: bool) -> Any:
-    """Call `fn`; if it `donates` arguments, on copies, so that the user's arrays live on."""
-    leaves = jax.tree.leaves((args, kwargs))
-    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
-        raise ShardlensError("A ShapeDtypeStruct has no values to run on. Pass real arrays: report.run(*args).")
-    if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
-        raise ShardlensError("An argument has been donated or deleted since. Pass new arrays: report.run(*args).")
-    if donates:
-        with jax.set_mesh(None):
-            args, kwargs = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, (args, kwargs))
-    return fn(*args, **kwargs)
+def runner(function: Callable[[], Any], stage: Any, args: tuple, kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """Make `report.run`, which calls `function()` on the arguments that it is given, or else on these.
+
+    If `stage` donates arguments, it gets copies, so that the user's arrays live on.
+    """
+
+    def run(*given: Any, **named: Any) -> Any:
+        if not (given or named):
+            given, named = args, kwargs
+        fn, leaves = function(), jax.tree.leaves((given, named))
+        if not (given or named) and stage.in_tree.num_leaves and isinstance(fn, jax.stages.Compiled):
+            raise ShardlensError("A Lowered or a Compiled does not keep its arguments. Pass them: report.run(*args).")
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+            raise ShardlensError("A ShapeDtypeStruct has no values to run on. Pass real arrays: report.run(*args).")
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
+            raise ShardlensError("An argument has been donated or deleted since. Pass new arrays: report.run(*args).")
+        if stage.donate_argnums:
+            with jax.set_mesh(None):
+                given, named = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, (given, named))
+        return fn(*given, **named)
+
+    return run
 
 
 def describe_meshes(meshes: Iterable[Any], devices: Sequence[Any] = ()) -> tuple[Mesh, ...]:

@@ -3,24 +3,22 @@
 import pickle
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from shardlens.model.errors import ShardlensError
 from shardlens.model.hlo.origin import Tag, untagged
 from shardlens.model.limits import MAX_CPU_DEVICES_COMPILED
 from shardlens.model.report.memory_use import MemoryUse, OutOfMemory
 from shardlens.model.topology import Topology
-from shardlens.runtime import compat
+from shardlens.runtime.compat import backends, codegen, executables, gpu_libraries, tagging
 from shardlens.runtime.compile.xla_dumps import DumpError, Dumps, temporary_folder
-from shardlens.runtime.devices import require
 from shardlens.runtime.process.worker import ASSIGNED, Worker, WorkerLost, start_flags
 from shardlens.runtime.targets import stand_in_setup
 
@@ -32,17 +30,16 @@ _PARTITIONS_IN_PYTHON, _INSPECTS_IN_PYTHON = b"CustomSPMDPartitioning", b"Inspec
 """Custom calls that hold the address of a Python function, which the partitioner calls."""
 _HBM_IS_FULL = re.compile(r"RESOURCE_EXHAUSTED.*(?:on HBM|memory space hbm|space=hbm)")
 UNREGISTERED = re.compile(r"No FFI handler registered|No registered implementation|[Cc]ustom call target .* not found")
+_cpu_client_devices = lru_cache(maxsize=1)(backends.new_cpu_devices)
 
 
-class CompileDevices(Protocol):
-    """What to compile for. Unless `held`, it can be pickled."""
+class CompileDevices(NamedTuple):
+    """What to compile for."""
 
-    @property
-    def held(self) -> bool:
-        """Whether only the user's process can reach them."""
-
-    def find(self) -> Sequence[Any]:
-        """JAX's devices in the order of the partitions, in the process that compiles."""
+    find: Callable[[], Sequence[Any]]
+    """Gives JAX's devices in the order of the partitions, in the process that compiles."""
+    held: bool = False
+    """Whether only the user's process can reach them. Otherwise `find` can be pickled."""
 
 
 def check_cpu_count(count: int) -> None:
@@ -53,41 +50,18 @@ def check_cpu_count(count: int) -> None:
         )
 
 
-@dataclass(frozen=True)
-class CpuDevices:
-    count: int
-    held = False
+class CpuDevices(NamedTuple):
+    """Devices of a client of their own, however many JAX has started with."""
 
-    def __post_init__(self) -> None:
-        check_cpu_count(self.count)
+    number: int
 
     def find(self) -> Sequence[Any]:
-        return _cpu_devices(max(self.count, 8))[: self.count]
+        return _cpu_client_devices(max(self.number, 8))[: self.number]
 
 
-@lru_cache(maxsize=1)
-def _cpu_devices(count: int) -> list[Any]:
-    return compat.new_cpu_devices(count)
-
-
-@dataclass(frozen=True)
-class StandInDevices:
-    """Nothing will run, so one CPU device may take any number of places."""
-
-    count: int
-    held = False
-
-    def find(self) -> Sequence[Any]:
-        return list(CpuDevices(1).find()) * self.count
-
-
-@dataclass(frozen=True)
-class Accelerators:
-    devices: Sequence[Any]
-    held = True
-
-    def find(self) -> Sequence[Any]:
-        return self.devices
+def on_cpu(count: int) -> CompileDevices:
+    check_cpu_count(count)
+    return CompileDevices(CpuDevices(count).find)
 
 
 def like(devices: Sequence[Any]) -> CompileDevices:
@@ -95,7 +69,7 @@ def like(devices: Sequence[Any]) -> CompileDevices:
 
     One CPU device is as good as another, so the worker's own stand in for the user's.
     """
-    return CpuDevices(len(devices)) if devices[0].platform == "cpu" else Accelerators(devices)
+    return on_cpu(len(devices)) if devices[0].platform == "cpu" else CompileDevices(lambda: devices, held=True)
 
 
 @dataclass(frozen=True)
@@ -109,8 +83,8 @@ class CompileJob:
     partitioners: dict[bytes, Any] = field(default_factory=dict)
     """The callbacks that partition cuDNN's attention, for the worker."""
 
-    def parse(self) -> compat.ParsedModule:
-        module = compat.ParsedModule(self.module)
+    def parse(self) -> executables.ParsedModule:
+        module = executables.ParsedModule(self.module)
         if isinstance(self.module, str):
             module.leave_open_shardings(self.options)
         return module
@@ -137,27 +111,32 @@ class CompileError(ShardlensError):
     """XLA has refused the module, in these words."""
 
 
-def compile_parsed(
-    module: compat.ParsedModule,
-    options: Any,
-    devices: Sequence[Any],
-    folder: Path,
-    stands_in_for: Topology | None = None,
-) -> Compilation:
-    """Compile a parsed module with XLA.
+def _compile_here(job: CompileJob, folder: Path) -> Compilation:
+    """Compile in this process, with the dumps in `folder`. Every report but that of a `Compiled` comes from here."""
+    gpu_libraries.register_partitioners(job.partitioners)
+    module, devices = job.parse(), job.devices.find()
+    if devices[0].platform != "gpu" or job.devices.held:
+        return _compile_parsed(job, module, devices, Dumps(folder))
+    with gpu_libraries.library_calls_mocked(module):
+        made = _compile_parsed(job, module, devices, Dumps(folder))
+    texts = {name: text.replace(gpu_libraries.MOCKED, "") for name, text in made.stages.items()}
+    return replace(made, hlo=made.hlo.replace(gpu_libraries.MOCKED, ""), stages=texts)
 
-    Every report but that of a ready `Compiled` comes from here. The compiler's dumps are left in `folder`.
-    """
-    platform, dumps = devices[0].platform, Dumps(folder)
+
+def _compile_parsed(
+    job: CompileJob, module: executables.ParsedModule, devices: Sequence[Any], dumps: Dumps
+) -> Compilation:
+    platform = devices[0].platform
     overrides = dumps.options | (_PLAIN_MACHINE_CODE if platform == "cpu" else {})
-    tags, ids = compat.tag_operations(module), tuple(device.id for device in devices)
+    tags, ids = tagging.tag_operations(module), tuple(device.id for device in devices)
     trusted, rewrite = platform == "cpu" and stopping_is_sound(), None
-    if stands_in_for:
-        rewrite, ids = stand_in_setup.prepare(module, stands_in_for, len(devices)), ()
-        overrides |= stand_in_setup.options(stands_in_for)
+    if job.stands_in_for:
+        rewrite, ids = stand_in_setup.prepare(module, job.stands_in_for, len(devices)), ()
+        overrides |= stand_in_setup.options(job.stands_in_for)
+    stop = codegen.Stop(rewrite)
     try:
-        with compat.without_machine_code(rewrite) if trusted or rewrite else nullcontext() as stop:
-            executable = module.compile(options, devices, overrides)
+        with stop.installed() if trusted or rewrite else nullcontext():
+            executable = module.compile(job.options, devices, overrides)
     except jax.errors.JaxRuntimeError as error:
         said = untagged(str(error))[:2000]
         if not (_HBM_IS_FULL.search(said) and (buffers := dumps.buffers())):
@@ -165,17 +144,17 @@ def compile_parsed(
         full = OutOfMemory(said.partition("\n")[0], _capacity(devices[0]))
         return Compilation(platform, dumps.optimized(), None, {}, tags, buffers, full, ids)
     memory: MemoryUse | None
-    if rewrite and not (stop and stop.hlo):
-        raise CompileError(f"The compiler of JAX {jax.__version__} did not hand its module to the stand-in's rules.")
-    if stop and stop.hlo and not trusted:
-        hlo, memory, buffers = stop.hlo.replace("\n", f", num_partitions={options.num_partitions}\n", 1), None, ""
-    elif stop and stop.hlo:
+    if stop.hlo and trusted:
         if not ((dumped := dumps.optimized()) and (buffers := dumps.buffers())):
             raise DumpError()
         hlo, memory, buffers = stop.finish(dumped, buffers)
+    elif stop.hlo:
+        hlo, memory, buffers = stop.hlo.replace("\n", f", num_partitions={job.options.num_partitions}\n", 1), None, ""
+    elif rewrite:
+        raise CompileError(f"The compiler of JAX {jax.__version__} did not hand its module to the stand-in's rules.")
     else:
         memory = memory_of(executable.get_compiled_memory_stats(), devices[0])
-        hlo, buffers = compat.executable_text(executable), dumps.buffers() if trusted or platform != "cpu" else ""
+        hlo, buffers = executables.executable_text(executable), dumps.buffers() if trusted or platform != "cpu" else ""
     return Compilation(platform, hlo, memory, dumps.stages(), tags, buffers, device_ids=ids)
 
 
@@ -185,7 +164,7 @@ def stopping_is_sound() -> bool:
 
     Neither is promised by XLA, so each process tries it on a small program before it relies on it.
     """
-    donated = "{tf.aliasing_output = 1 : i32}" if compat.KEEPS_DONATION else ""
+    donated = "{tf.aliasing_output = 1 : i32}" if codegen.KEEPS_DONATION else ""
     text = f"""func.func @main(%x: tensor<8x8xf32>, %y: tensor<32xf32> {donated})
         -> (tensor<8x4xf32>, tensor<32xf32>) {{
       %square = stablehlo.dot %x, %x : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
@@ -193,14 +172,14 @@ def stopping_is_sound() -> bool:
       %z = stablehlo.abs %y : tensor<32xf32>
       return %half, %z : tensor<8x4xf32>, tensor<32xf32>
     }}"""
-    options, devices = compat.default_options(1, 1, shardy=True), CpuDevices(1).find()
-    module = compat.ParsedModule(text)
-    whole = compat.ParsedModule(text).compile(options, devices, _PLAIN_MACHINE_CODE)
-    compat.tag_operations(module)
+    options, devices = executables.default_options(1, 1, shardy=True), CpuDevices(1).find()
+    module = executables.ParsedModule(text)
+    whole = executables.ParsedModule(text).compile(options, devices, _PLAIN_MACHINE_CODE)
+    tagging.tag_operations(module)
     with temporary_folder() as folder:
         dumps = Dumps(Path(folder))
         try:
-            with compat.without_machine_code() as stop:
+            with codegen.Stop().installed() as stop:
                 module.compile(options, devices, _PLAIN_MACHINE_CODE | dumps.options)
             _, memory, buffers = stop.finish(dumps.optimized(), dumps.buffers()) if stop.hlo else ("", None, "")
         except DumpError:
@@ -223,28 +202,17 @@ def compile_job(job: CompileJob) -> Compilation:
         except CompileError as error:
             if not UNREGISTERED.search(str(error)):  # Else it may be an FFI target that the user has registered.
                 raise
-    with temporary_folder() as folder, compat.only_errors_logged():
-        return _carry_out(job, Path(folder))
+    with temporary_folder() as folder, executables.only_errors_logged():
+        return _compile_here(job, Path(folder))
 
 
 def _in_worker(job: bytes, worker: Worker, _flags: object) -> Compilation:
     with temporary_folder() as folder:  # Made here, so that a crash leaves none behind.
-        return worker.call(_carry_out, pickle.loads(job), Path(folder))
+        return worker.call(_compile_here, pickle.loads(job), Path(folder))
 
 
 _remembered = lru_cache(maxsize=8)(_in_worker)
 """For a cell that is run again. The module's locations are part of the key, so no line goes stale."""
-
-
-def _carry_out(job: CompileJob, folder: Path) -> Compilation:
-    compat.register_partitioners(job.partitioners)
-    module, devices = job.parse(), job.devices.find()
-    if devices[0].platform != "gpu" or isinstance(job.devices, Accelerators):
-        return compile_parsed(module, job.options, devices, folder, job.stands_in_for)
-    with compat.library_calls_mocked(module):
-        made = compile_parsed(module, job.options, devices, folder)
-    stages = {name: text.replace(compat.MOCKED, "") for name, text in made.stages.items()}
-    return replace(made, hlo=made.hlo.replace(compat.MOCKED, ""), stages=stages)
 
 
 def _for_the_worker(job: CompileJob) -> CompileJob | None:
@@ -255,7 +223,7 @@ def _for_the_worker(job: CompileJob) -> CompileJob | None:
         return None
     if _PARTITIONS_IN_PYTHON not in job.module:
         return job
-    partitioners = compat.portable_partitioners(job.module)
+    partitioners = gpu_libraries.portable_partitioners(job.module)
     return replace(job, partitioners=partitioners) if partitioners else None
 
 
@@ -275,9 +243,8 @@ def _describe_crash(lost: WorkerLost) -> str:
 def memory_of(stats: Any, device: Any) -> MemoryUse | None:
     if stats is None:
         return None
-    sizes = (getattr(stats, f"{part}_size_in_bytes") for part in ("argument", "output", "temp", "alias"))
-    arguments, outputs, temporaries, reused = sizes
-    return MemoryUse(arguments, outputs, temporaries, reused, _capacity(device))
+    sizes = stats.argument_size_in_bytes, stats.output_size_in_bytes, stats.temp_size_in_bytes
+    return MemoryUse(*sizes, stats.alias_size_in_bytes, _capacity(device))
 
 
 def _capacity(device: Any) -> int | None:
@@ -288,11 +255,3 @@ def _capacity(device: Any) -> int | None:
         if limit := (device.memory_stats() or {}).get("bytes_limit"):
             return limit
     return getattr(device, "device_memory_bytes_limit", None)
-
-
-def warm_up_jit() -> None:
-    """Pay for the first trace and run of a process before anyone waits, on as many devices as the lessons have."""
-    require(8)
-    line = jax.make_mesh((8,), ("x",))
-    with jax.set_mesh(line):
-        jax.jit(jax.numpy.sum)(jax.device_put(np.ones(8, np.float32), jax.P("x"))).block_until_ready()

@@ -88,9 +88,9 @@ def _work(job: HostJob, channel: _Channel) -> None:
     try:
         import jax
 
-        from shardlens.runtime import compat
+        from shardlens.runtime.compat import backends
 
-        compat.keep_collectives_on(LOOPBACK)
+        backends.keep_collectives_on(LOOPBACK)
         address = f"{LOOPBACK}:{job.port}"
         jax.distributed.initialize(
             coordinator_address=address,

@@ -23,7 +23,7 @@ import jax
 import numpy as np
 
 from shardlens.model.source import is_library
-from shardlens.runtime import compat
+from shardlens.runtime.compat import backends, executables, state
 from shardlens.runtime.process.child_state import prints_relayed
 from shardlens.runtime.process.worker import WORKER, child_environment
 
@@ -51,8 +51,8 @@ class CodePickler(cloudpickle.Pickler):
         if isinstance(value, CodeType):
             self.files.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
-        if callable(value) and (parts := compat.jit_parts(value)):
-            return _by_name(value) or (compat.jit_from_parts, parts)
+        if callable(value) and (parts := state.jit_parts(value)):
+            return _by_name(value) or (state.jit_from_parts, parts)
         if type(value) is jax.custom_vjp:  # Its `__new__` needs an argument that pickle does not give.
             return object.__new__, (type(value),), vars(value)
         reduced = super().reducer_override(value)
@@ -113,15 +113,15 @@ class Packer(CodePickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, jax.Device):
             return cpu_device, (jax.devices("cpu").index(value),)
-        if isinstance(value, jax.core.Tracer) or compat.is_primitive(value):
+        if isinstance(value, jax.core.Tracer) or state.is_primitive(value):
             raise TypeError(f"{type(value).__name__} objects mean nothing to another process")
         if isinstance(value, jax.Ref):
             with jax.set_mesh(None):
                 return jax.new_ref, (value[...],)
-        if isinstance(value, jax.Array) and (shards := compat.array_parts(value)):
+        if isinstance(value, jax.Array) and (shards := state.array_parts(value)):
             parts = [(np.asarray(shard), self.home_of(shard.device, value.sharding)) for shard in shards]
             return _array, (jax.typeof(value), value.sharding, parts, value.committed)
-        if isinstance(value, type) and (rule := compat.pytree_rule(value)):
+        if isinstance(value, type) and (rule := state.pytree_rule(value)):
             self.pytree_rules[value] = rule
         if isinstance(value, FunctionType) and not is_library(value.__code__.co_filename):
             self.modules |= _modules_imported_by(value)
@@ -159,7 +159,7 @@ def _imports(code: CodeType, package: str) -> Iterator[str]:
 
 def cpu_devices() -> list[Any]:
     """This process's CPU devices. There are none if JAX was started with chips alone, as by `JAX_PLATFORMS=tpu`."""
-    return compat.devices_by_backend().get("cpu", [])
+    return backends.devices_by_backend().get("cpu", [])
 
 
 def cpu_device(index: int) -> Any:
@@ -168,7 +168,7 @@ def cpu_device(index: int) -> Any:
 
 def _array(aval: Any, sharding: Any, parts: list[tuple[np.ndarray, Any]], committed: bool) -> jax.Array:
     with jax.set_mesh(None), jax.enable_x64(True), jax.transfer_guard("allow"):
-        return compat.array_from_parts(aval, sharding, [jax.device_put(*part) for part in parts], committed)
+        return state.array_from_parts(aval, sharding, [jax.device_put(*part) for part in parts], committed)
 
 
 @dataclass(frozen=True)
@@ -208,7 +208,7 @@ class Pickled:
             if with_modules:
                 _install_modules(modules)
             for kind, rule in rules.items():
-                if not compat.pytree_rule(kind):
+                if not state.pytree_rule(kind):
                     jax.tree_util.register_pytree_node(kind, *rule)
         except Exception as error:
             raise CannotShip(f"{error!s:.300}") from error
@@ -302,7 +302,7 @@ class _Surroundings:
             if known.get(name, value) != value:
                 jax.config.update(name, value)
         if len(jax.devices("cpu")) != self.cpu_devices:
-            compat.restart_with_cpu_devices(self.cpu_devices)
+            state.restart_with_cpu_devices(self.cpu_devices)
 
 
 def run_in_worker(work: Callable[[], Any], limit: float | None, packer: type[Packer] = Packer) -> Any:
@@ -321,7 +321,7 @@ def call_apart(work: Callable[[], Any]) -> Any:
     try:
         return run_in_worker(lambda: Pickled.of(work()), None).open()
     except CannotShip:
-        with compat.only_errors_logged():
+        with executables.only_errors_logged():
             return work()
 
 
@@ -335,7 +335,7 @@ def _receive(parcel: Pickled, surroundings: _Surroundings) -> tuple[Any, list[tu
     with prints_relayed(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
         result = work()
-        compat.finish_effects()
+        state.finish_effects()
     return result, [(str(each.message), _importable(each.category), each.filename, each.lineno) for each in caught]
 
 

@@ -72,11 +72,12 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
 def _warm_up(is_wanted: Callable[[], bool]) -> None:
     """Pay for what is slow the first time, until a call comes."""
+    from shardlens.runtime import devices
     from shardlens.runtime.compile import xla
 
     imports = [partial(importlib.import_module, name) for name in _PRELOADED_MODULES]
     imports += [partial(getattr, shardlens, name) for name in _PRELOADED_NAMES]
-    steps: list[Callable[[], object]] = [xla.stopping_is_sound, *imports, xla.warm_up_jit]
+    steps: list[Callable[[], object]] = [xla.stopping_is_sound, *imports, devices.warm_up_jit]
     for step in steps:
         if is_wanted():
             return

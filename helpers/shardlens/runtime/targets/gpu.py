@@ -6,7 +6,7 @@ from shardlens.model.chips import Chip
 from shardlens.model.memory_pool import visible_bytes
 from shardlens.model.mesh import Mesh
 from shardlens.model.topology import Topology
-from shardlens.runtime import compat
+from shardlens.runtime.compat import backends, gpu_libraries
 from shardlens.runtime.devices import has_cuda_plugin
 
 NAME = "XLA"
@@ -44,10 +44,7 @@ MODELS = {
     "b200": Model("NVIDIA B200", 10, 148, 128, 1.965, 228, 126.5, 18),
     "gb200": Model("NVIDIA GB200", 10, 152, 128, 2.062, 228, 129.25, 18),
 }
-
-
-def is_installed() -> bool:
-    return has_cuda_plugin()
+is_installed = has_cuda_plugin
 
 
 def is_held() -> bool:
@@ -69,7 +66,7 @@ def device_facts(chip: Chip) -> dict[str, Any]:
 
 def devices(topology: Topology, count: int, mesh: Mesh | None) -> list[Any]:
     """GPUs to compile for, in order, as `jax.make_mesh` takes them."""
-    return compat.gpu_topology_devices(_description(topology.chip), topology.domains, topology.domain_size)
+    return backends.gpu_topology_devices(_description(topology.chip), topology.domains, topology.domain_size)
 
 
 def _description(chip: Chip) -> str:
@@ -79,7 +76,7 @@ def _description(chip: Chip) -> str:
     return f"""
         platform_name: "CUDA"
         device_description_str: "{model.device_kind}"
-        dnn_version_info {{ major: {compat.CUDNN_VERSION[0]} minor: {compat.CUDNN_VERSION[1]} }}
+        dnn_version_info {{ major: {gpu_libraries.CUDNN_VERSION[0]} minor: {gpu_libraries.CUDNN_VERSION[1]} }}
         gpu_device_info {{
           cuda_compute_capability {{ major: {model.compute_capability} {extension} }}
           core_count: {model.multiprocessors} fpus_per_core: {model.lanes} clock_rate_ghz: {model.gigahertz}

@@ -7,7 +7,7 @@ import re
 from shardlens.model.chips import Chip
 from shardlens.model.errors import ShardlensError
 from shardlens.model.memory_pool import DEFAULT_SHARE, SHARE_VARIABLE, MemoryPool, visible_bytes
-from shardlens.runtime import compat
+from shardlens.runtime.compat import backends
 from shardlens.runtime.targets import tpu
 
 _OLD_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -27,7 +27,7 @@ def pool_of(chip: Chip) -> MemoryPool | None:
     if chip.platform != "cuda":
         return None
     try:
-        from_environment, configured = compat.gpu_client_options()
+        from_environment, configured = backends.gpu_client_options()
     except ValueError as error:
         names = [name for name in os.environ if re.fullmatch(r"XLA_(PYTHON_)?CLIENT_\w+", name)]
         settings = ", ".join(f"{name}={os.environ[name]!r:.40}" for name in sorted(names))

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardlens import stand_in
 from shardlens.model.topology import Topology
-from shardlens.runtime import compat
+from shardlens.runtime.compat import executables
 
 _WIDEN_DTYPES = ("float-normalization-bf16", "all-reduce-promotion", "change-op-data-type", "operand_upcaster")
 _SUIT_THE_CPUS_KERNELS = (
@@ -45,7 +45,7 @@ def options(topology: Topology) -> dict[str, Any]:
     }
 
 
-def prepare(module: compat.ParsedModule, topology: Topology, devices: int) -> Callable[[str], str]:
+def prepare(module: executables.ParsedModule, topology: Topology, devices: int) -> Callable[[str], str]:
     """Make `module` ready for the CPU's compiler, and return what then rewrites its scheduled HLO."""
-    module.mark_for_stand_in()
-    return partial(stand_in.rewrite, topology=topology, devices=devices, host_arguments=module.mark_host_transfers())
+    module.prepare_for_stand_in()
+    return partial(stand_in.rewrite, topology=topology, devices=devices, host_arguments=module.host_arguments())

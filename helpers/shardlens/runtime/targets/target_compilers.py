@@ -1,11 +1,10 @@
 """Compile for the machine that a `target=` names, with its own compiler or else with the stand-in."""
 
 import copy
-import dataclasses
 import importlib.metadata
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -17,10 +16,10 @@ from shardlens.model.mesh import Mesh
 from shardlens.model.report.memory_use import OutOfMemory
 from shardlens.model.topology import Target, Topology
 from shardlens.model.units import first_few
-from shardlens.runtime import compat
+from shardlens.runtime.compat import executables, posing
 from shardlens.runtime.compile.build import Build
 from shardlens.runtime.compile.progress_line import progress
-from shardlens.runtime.compile.xla import Compilation, CompileError, CompileJob, StandInDevices, compile_job
+from shardlens.runtime.compile.xla import Compilation, CompileDevices, CompileError, CompileJob, CpuDevices, compile_job
 from shardlens.runtime.requirements import old_libtpu
 from shardlens.runtime.targets import gpu, tpu
 from shardlens.runtime.targets.gpu_pool import capacity_of, pool_of
@@ -56,7 +55,7 @@ def how_to_install(topology: Topology) -> str:
 
 def posing_as(chip: Chip) -> AbstractContextManager[set[str]]:
     """In this block, code that asks what it runs on is told of this chip. Gives the set of what it has asked."""
-    return compat.devices_posing(compiler_of(chip).device_facts(chip))
+    return posing.devices_posing(compiler_of(chip).device_facts(chip))
 
 
 def compile_for(target: Target, module: str | bytes, options: Any, meshes: tuple[Mesh, ...]) -> Build:
@@ -64,39 +63,41 @@ def compile_for(target: Target, module: str | bytes, options: Any, meshes: tuple
     count = options.num_replicas * options.num_partitions
     topology = target.topology(count)
     topology.check_fits(count)
-    compiler, own = compiler_of(topology.chip), copy.copy(options)
-    given = dict(options.env_option_overrides)
-    pool = pool_of(topology.chip)
+    compiler, pool = compiler_of(topology.chip), pool_of(topology.chip)
+    own, given, versions = copy.copy(options), dict(options.env_option_overrides), f"JAX {jax.__version__}"
     if approximate := not compiler.is_installed():
         own.env_option_overrides = []  # They are meant for another compiler.
-        compilation = _as_the_chips(
-            _compile(CompileJob(module, own, StandInDevices(count), topology), topology), topology
-        )
-        versions, notes = f"JAX {jax.__version__}", _stand_in_notes(compilation, given)
+        job = CompileJob(module, own, CompileDevices(partial(_stand_in_devices, count)), topology)
+        compilation = _as_the_chips(_compile(job, topology), topology)
+        notes = _stand_in_notes(compilation, given)
     else:
-        mesh = next((mesh for mesh in meshes if mesh.size == count), None)
         own.env_option_overrides = list((compiler.SHORTCUTS | given).items())
         if pool:  # The compiler schedules and recomputes to stay within it.
-            own = compat.with_device_memory(own, pool.bytes)
-        compilation = _compile(CompileJob(module, own, _Devices(topology, count, mesh)), topology)
-        versions, notes = f"JAX {jax.__version__} and {_version(compiler.PACKAGES)}", compiler.NOTES
+            own = executables.with_device_memory(own, pool.bytes)
+        mesh = next((mesh for mesh in meshes if mesh.size == count), None)
+        devices = CompileDevices(partial(_own_devices, topology, count, mesh), compiler.is_held())
+        compilation = _compile(CompileJob(module, own, devices), topology)
+        versions, notes = f"{versions} and {_version(compiler.PACKAGES)}", compiler.NOTES
     if "__cudnn$fmha" in compilation.hlo:
         notes += ("The memory leaves out the workspace of cuDNN's attention, whose size only cuDNN can tell.",)
     why_no_run = (
         f"This report was compiled for {topology}, not for the attached devices, so it cannot run. "
         "Inspect the function without target= to run it."
     )
+    name = compiler_name(topology)
     return Build(
-        compilation,
-        compiler_name(topology),
-        versions,
-        meshes,
-        topology,
-        approximate,
-        notes=notes,
-        why_no_run=why_no_run,
-        pool=pool,
+        compilation, name, versions, meshes, topology, approximate, notes=notes, why_no_run=why_no_run, pool=pool
     )
+
+
+def _stand_in_devices(count: int) -> list[Any]:
+    """Nothing will run, so one CPU device may take any number of places."""
+    return list(CpuDevices(1).find()) * count
+
+
+@lru_cache(maxsize=4)
+def _own_devices(topology: Topology, count: int, mesh: Mesh | None) -> list[Any]:
+    return compiler_of(topology.chip).devices(topology, count, mesh)
 
 
 def _compile(job: CompileJob, topology: Topology) -> Compilation:
@@ -111,21 +112,21 @@ def _compile(job: CompileJob, topology: Topology) -> Compilation:
             ) from None
         too_large = "RESOURCE_EXHAUSTED" in str(error) and not topology.is_gpu
         cause = _TOO_LARGE if too_large else "does not compile"
-        misfit = None if too_large or topology.is_gpu else old_libtpu()
-        said = f"{error}\n{misfit}" if misfit else error
+        conflict = None if too_large or topology.is_gpu else old_libtpu()
+        said = f"{error}\n{conflict}" if conflict else error
         raise ShardlensError(f"On {topology} the program {cause}. The compiler says:\n{said}") from None
     if compilation.memory and not compilation.memory.capacity:  # Only the TPU's compiler sets itself a limit.
-        memory = dataclasses.replace(compilation.memory, capacity=capacity_of(topology.chip))
-        compilation = dataclasses.replace(compilation, memory=memory)
+        memory = replace(compilation.memory, capacity=capacity_of(topology.chip))
+        compilation = replace(compilation, memory=memory)
     return compilation
 
 
 def _as_the_chips(compilation: Compilation, topology: Topology) -> Compilation:
     """The stand-in's result in the chip's terms. The TPU's compiler refuses a program that does not fit."""
-    memory = compilation.memory and dataclasses.replace(compilation.memory, approximate=True)
+    memory = compilation.memory and replace(compilation.memory, approximate=True)
     full = OutOfMemory("", memory.capacity) if memory and memory.fits is False and not topology.is_gpu else None
     platform = "gpu" if topology.is_gpu else "tpu"
-    return dataclasses.replace(compilation, platform=platform, memory=memory, out_of_memory=full)
+    return replace(compilation, platform=platform, memory=memory, out_of_memory=full)
 
 
 def _stand_in_notes(compilation: Compilation, options: dict[str, Any]) -> tuple[str, ...]:
@@ -145,7 +146,7 @@ def _stand_in_notes(compilation: Compilation, options: dict[str, Any]) -> tuple[
 def load_compiler(topology: Topology) -> None:
     """Load the target's compiler now, before anyone waits for it."""
     if compiler_of(topology.chip).is_installed():
-        _Devices(topology, topology.size, None).find()
+        _own_devices(topology, topology.size, None)
 
 
 def _version(packages: tuple[str, ...]) -> str:
@@ -153,22 +154,3 @@ def _version(packages: tuple[str, ...]) -> str:
         with suppress(importlib.metadata.PackageNotFoundError):
             return f"{package} {importlib.metadata.version(package)}"
     return f"{packages[0]} of unknown version"
-
-
-@dataclass(frozen=True)
-class _Devices:
-    topology: Topology
-    count: int
-    mesh: Mesh | None
-
-    @property
-    def held(self) -> bool:
-        return compiler_of(self.topology.chip).is_held()
-
-    def find(self) -> list[Any]:
-        return _find(self.topology, self.count, self.mesh)
-
-
-@lru_cache(maxsize=4)
-def _find(topology: Topology, count: int, mesh: Mesh | None) -> list[Any]:
-    return compiler_of(topology.chip).devices(topology, count, mesh)

@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import jax
+
 from shardlens.model.chips import Chip
 from shardlens.model.errors import ShardlensError
 from shardlens.model.mesh import Mesh
 from shardlens.model.topology import Topology
-from shardlens.runtime import compat
-from shardlens.runtime.devices import chips_in_use, has_libtpu, holds_chips, prepare_libtpu
+from shardlens.runtime.compat import backends
+from shardlens.runtime.devices import chips_in_use, has_libtpu, prepare_libtpu
 
 NAME = "libtpu"
 PACKAGES = ("libtpu",)
@@ -29,16 +31,16 @@ _LIMITS = {"v5e": 16_909_334_528, "v5p": 102_803_406_848, "tpu7x": 101_700_000_0
 """What libtpu was seen to allow itself. For other chips the published size stands in."""
 
 
-def is_installed() -> bool:
-    return has_libtpu()
+is_installed = has_libtpu
 
 
 def is_held() -> bool:
-    """Whether only this process can use the compiler.
-
-    The process that has opened the chips compiles with the libtpu that it has loaded.
-    """
-    return holds_chips()
+    """Whether only this process can use the compiler: it has opened the host's chips, or will when JAX starts."""
+    if not backends.tpu_is_attached():
+        return False
+    if backends.jax_has_started():
+        return "tpu" in backends.devices_by_backend()
+    return "tpu" in (jax.config.values["jax_platforms"] or "tpu").split(",")
 
 
 def capacity(chip: Chip) -> int:
@@ -58,7 +60,7 @@ def devices(topology: Topology, count: int, mesh: Mesh | None) -> list[Any]:
     host_bounds = (*one.shape, 1)[:3] if math.prod(one.shape) < 4 else None
     try:
         # A v4 chip's two cores work as one device, as they do on Cloud TPU.
-        found = compat.tpu_topology_devices(str(one), topology.domains, host_bounds, megacore=one.chip.name == "v4")
+        found = backends.tpu_topology_devices(str(one), topology.domains, host_bounds, megacore=one.chip.name == "v4")
     except RuntimeError as error:
         if in_use := chips_in_use(str(error)):  # A program that calls into Python cannot go to the worker.
             raise ShardlensError(f"This program has to be compiled here, where libtpu cannot load. {in_use}") from error
@@ -71,4 +73,4 @@ def devices(topology: Topology, count: int, mesh: Mesh | None) -> list[Any]:
         return [found[i] for i in ids] if ids and max(ids) < len(found) else found[:count]
     sizes = topology.within_domain(mesh.sizes if mesh else (count,))
     slices = [found[start : start + one.size] for start in range(0, count, one.size)]
-    return [device for each in slices for device in compat.arrange_devices(sizes, each)]
+    return [device for each in slices for device in backends.arrange_devices(sizes, each)]
