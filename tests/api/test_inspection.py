@@ -168,6 +168,15 @@ def test_what_a_compiled_cannot_give_is_refused_by_name():
         sl.inspect(compiled, target="v5e:2x4")
 
 
+def test_a_donated_argument_that_a_partial_holds_is_not_lost():
+    step = jax.jit(lambda x, y, z: (x + y, z + y), donate_argnames=("x", "z"))
+    x, y, z = (placed(P("dp")) for _ in range(3))
+    report = sl.inspect(functools.partial(step, x, z=z), y)
+    for given in ((), (y,)):
+        np.testing.assert_array_equal(report.run(*given), [2 * VALUES] * 2)
+        assert not x.is_deleted() and not z.is_deleted()
+
+
 @pytest.mark.parametrize("donate", [(), (0, 1)])
 def test_a_flax_step_keeps_its_gradient_traffic_and_its_state(donate):
     @functools.partial(nnx.jit, donate_argnums=donate)

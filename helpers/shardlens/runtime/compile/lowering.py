@@ -54,7 +54,7 @@ def lower_call(fn: Any, args: tuple, kwargs: dict[str, Any], target: Target | No
 
     def call(*given: Any, **named: Any) -> Any:
         with scope():
-            return fn(*bound, *given, **(kwargs | named))
+            return fn(*given, **named)
 
     with scope():
         if not _own_lower(fn):
@@ -65,7 +65,7 @@ def lower_call(fn: Any, args: tuple, kwargs: dict[str, Any], target: Target | No
             lowered = lower(traced, target)
         else:
             lowered = jax_stage(fn.lower(*positional, **kwargs), jax.stages.Lowered)
-    return Lowering(lowered, traced, runner(lambda: call, lowered, args, kwargs), name)
+    return Lowering(lowered, traced, runner(lambda: call, lowered, args, kwargs, bound), name)
 
 
 def _own_lower(fn: Any) -> bool:
@@ -146,10 +146,13 @@ def lower(traced: jax.stages.Traced, target: Target | None) -> jax.stages.Lowere
         return traced.lower(lowering_platforms=("cpu",))
 
 
-def runner(function: Callable[[], Any], stage: Any, args: tuple, kwargs: dict[str, Any]) -> Callable[..., Any]:
+def runner(
+    function: Callable[[], Any], stage: Any, args: tuple, kwargs: dict[str, Any], bound: tuple = ()
+) -> Callable[..., Any]:
     """Make `report.run`, which calls `function()` on the arguments that it is given, or else on these.
 
-    If `stage` donates arguments, it gets copies, so that the user's arrays live on.
+    `bound` are those that a partial or a method puts first. If `stage` donates arguments, it gets copies, so that the
+    user's arrays live on.
     """
 
     def run(*given: Any, **named: Any) -> Any:
@@ -160,7 +163,8 @@ def runner(function: Callable[[], Any], stage: Any, args: tuple, kwargs: dict[st
             raise ShardlensError("A Lowered or a Compiled does not keep its arguments. Pass them: report.run(*args).")
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
             raise ShardlensError("A ShapeDtypeStruct has no values to run on. Pass real arrays: report.run(*args).")
-        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
+        given, named = (*bound, *given), kwargs | named
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves((given, named))):
             raise ShardlensError("An argument has been donated or deleted since. Pass new arrays: report.run(*args).")
         if stage.donate_argnums:
             with jax.set_mesh(None):
