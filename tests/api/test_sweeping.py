@@ -86,6 +86,15 @@ def test_auto_axes_are_what_the_refusal_of_plain_code_advises():
     assert seen == [mixed] * 3
 
 
+def test_an_error_that_several_layouts_share_is_written_under_the_first_row_only():
+    layouts = sl.sweep(plain, AXES, "v5e:2x2", options={"batch": [3, 64]})
+    table = " ".join(str(layouts).partition("\n#")[2].split())
+    shared = [layout for layout in layouts if layout.cause == layouts[1].cause]
+    assert len(shared) > 2 and table.count("same problem as #1.") == len(shared) - 1
+    assert all(table.count(layout.cause) == 1 for layout in layouts)
+    assert shared[-1].cause in " ".join(str(shared[-1]).split())
+
+
 def test_options_are_ranked_by_time_for_each_unit_of_work():
     options = {"batch": np.array([64, 4096, 2**26]), "remat": [None, jax.checkpoint_policies.dots_saveable]}
     layouts = sl.sweep(

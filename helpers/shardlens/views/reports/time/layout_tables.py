@@ -1,7 +1,7 @@
 """A sweep's layouts, as a table and as plain data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -114,20 +114,31 @@ def verdict(layouts: Sequence[LayoutEstimate]) -> str:
     return text
 
 
-def _row(number: int, layout: LayoutEstimate, mark: str, common: Sequence[str], between: str | None) -> Row:
-    """`between` names the links between slices or nodes, if there are several."""
+def _cells(layout: LayoutEstimate, between: str | None) -> list[str]:
+    """A layout's figures. `between` names the links between slices or nodes, if there are several."""
     cost, memory = layout.cost, format_bytes(layout.memory.total) if layout.memory else "-"
-    names = [str(number), mesh_name(layout.mesh) + mark, *layout.labels.values()]
     if layout.cause or cost is None:
-        return Row([*names, *"-" * (6 + bool(between) + bool(layout.per)), memory], remarks=[layout.cause or ""])
+        return [*"-" * (6 + bool(between) + bool(layout.per)), memory]
     times = [format_seconds(layout.seconds_per_unit)] if layout.per else []
     times += [format_seconds(cost.seconds), percent(cost.mfu), format_seconds(cost.ideal), cost.bound or "unknown"]
     times.append(format_seconds(cost.communication))
     if between:
         times.append(format_seconds(sum_of(item.total_seconds for item in cost.collectives if item.link == between)))
-    remarks = [_doubt(layout)] if layout.may_not_fit else []
-    remarks += [note for note in cost.notes if note not in common]
-    return Row([*names, *times, format_seconds(cost.exposed), memory], remarks=remarks)
+    return [*times, format_seconds(cost.exposed), memory]
+
+
+def _rows(layouts: Sequence[LayoutEstimate], common: Sequence[str], between: str | None) -> Iterator[Row]:
+    """Under each row stand the notes that are not `common`. A cause is written out only the first time."""
+    first_with: dict[str | None, int] = {}
+    for number, layout in enumerate(layouts):
+        if layout.cause or layout.cost is None:
+            first = first_with.setdefault(layout.cause, number)
+            remarks = [layout.cause or ""] if first == number else [f"It has the same problem as #{first}."]
+        else:
+            remarks = [_doubt(layout)] if layout.may_not_fit else []
+            remarks += [note for note in layout.cost.notes if note not in common]
+        names = [str(number), mesh_name(layout.mesh) + _mark(layout, layouts), *layout.labels.values()]
+        yield Row([*names, *_cells(layout, between)], remarks=remarks)
 
 
 def layout_blocks(
@@ -145,8 +156,7 @@ def layout_blocks(
         if between:
             header.append(f"over {between}")
         header += ["exposed", f"memory a {topology.device_word if topology else 'device'}"]
-        rows = [_row(at, layout, _mark(layout, layouts), common, between) for at, layout in enumerate(layouts)]
-        blocks.append(Table(header, rows))
+        blocks.append(Table(header, list(_rows(layouts, common, between))))
     if unfinished:
         names = first_few([f"({layout.name})" for layout in unfinished], 6)
         blocks.append(Paragraph(f"{plural(len(unfinished), 'layout')} not compiled: {names}.", "Interrupted.", True))
