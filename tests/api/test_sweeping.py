@@ -1,8 +1,11 @@
 """`sweep`, with the stand-in as the compiler."""
 
 import dataclasses
+import io
 import json
+import re
 import signal
+import sys
 import threading
 import time
 
@@ -93,6 +96,21 @@ def test_an_error_that_several_layouts_share_is_written_under_the_first_row_only
     assert len(shared) > 2 and table.count("same problem as #1.") == len(shared) - 1
     assert all(table.count(layout.cause) == 1 for layout in layouts)
     assert shared[-1].cause in " ".join(str(shared[-1]).split())
+
+
+@pytest.mark.parametrize("place", ["pipe", "terminal", "notebook"])
+def test_progress_is_redrawn_only_where_that_can_be_shown(monkeypatch, place):
+    module = "ipykernel.iostream" if place == "notebook" else "io"
+    stream = type("Stream", (io.StringIO,), {"__module__": module, "isatty": lambda self: place == "terminal"})()
+    monkeypatch.setattr(sys, "stderr", stream)
+    sl.sweep(build, AXES, "v5e:2x2", workers=1)
+    shown = stream.getvalue()
+    assert re.search(r"Compiling for v5e:2x2 \[#{20}\] 3 of 3, \d+ s\n\Z", shown)
+    if place == "pipe":
+        counts = re.findall(r"(\d) of 3", shown)
+        assert "\r" not in shown and counts == sorted(set(counts)) and shown.count("\n") == len(counts)
+    else:
+        assert shown.startswith("\rCompiling for v5e:2x2 [....................] 0 of 3") and shown.count("\n") == 1
 
 
 def test_options_are_ranked_by_time_for_each_unit_of_work():

@@ -18,7 +18,7 @@ from shardlens.runtime import compat
 from shardlens.runtime.compile.build import Build
 from shardlens.runtime.compile.from_jax import lower_for
 from shardlens.runtime.compile.pool import Pool, room_for_workers, scratch_mesh
-from shardlens.runtime.compile.progress_line import Bar
+from shardlens.runtime.compile.progress_line import ProgressLine
 from shardlens.runtime.devices import prepare_compilers
 from shardlens.views.drawing.document import Block, Displayed
 from shardlens.views.reports.time.layout_tables import cause_of, layout_blocks, layouts_dict, verdict
@@ -145,14 +145,17 @@ def _compile_all(
     The user's code runs in the user's thread, and only when a worker is free for the result.
     """
     done: dict[int, Layout | None] = {}
-    pending, bar = deque(enumerate(planned)), Bar(f"Compiling for {topology}", len(planned))
+    pending, line = deque(enumerate(planned)), ProgressLine()
+
+    def status(count: int) -> str:
+        return f"Compiling for {topology} [{'#' * (20 * count // len(planned)):.<20}] {count} of {len(planned)},"
 
     def finish(number: int, compile_: Callable[[], Build]) -> None:
         done[number] = _compiled(planned[number], compile_)
 
     def hand_out(pool: Pool) -> None:
         while len(done) < len(planned):
-            bar.show(len(done))
+            line.show(status(len(done)))
             if (worker := pool.free_worker(timeout=0.2)) and pending:
                 number, layout = pending.popleft()
                 try:
@@ -176,8 +179,7 @@ def _compile_all(
     except KeyboardInterrupt:
         pass
     finally:
-        bar.show(len(kept))
-        bar.close()
+        line.show(status(len(kept)), "\n")
     return kept
 
 

@@ -92,6 +92,7 @@ def test_only_a_long_step_shows_progress(capsys, monkeypatch):
         pass
     assert capsys.readouterr().err == ""
     shown, ticked = [], threading.Event()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setattr(progress_line, "print", lambda line, **_: (shown.append(line), ticked.set()), raising=False)
     with progress_line.progress("Compiling", every=0.01):
         ticked.wait(60)

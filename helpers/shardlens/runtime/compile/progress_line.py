@@ -11,22 +11,38 @@ QUIET = ContextVar("quiet", default=False)
 """Set where a bar already shows the progress of a larger task."""
 
 
+class ProgressLine:
+    """A status on stderr, with the seconds so far.
+
+    A terminal or a notebook redraws one line. A pipe or a file cannot, so it gets a new line for each new status.
+    """
+
+    def __init__(self) -> None:
+        self.status = self._line = ""
+        self._start = time.monotonic()
+        in_a_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+        self._redraws = in_a_notebook or bool(sys.stderr and sys.stderr.isatty())
+
+    def show(self, status: str, end: str = "") -> None:
+        """The last call gives an `end` that closes the line."""
+        line = f"{status} {time.monotonic() - self._start:.0f} s{end}"
+        if self._redraws and line != self._line:
+            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+        elif status != self.status:
+            print(line.rstrip(), file=sys.stderr, flush=True)
+        self.status, self._line = status, line
+
+
 @contextmanager
-def progress(label: str, every: float = 5.0) -> Iterator[None]:
-    """Keep one line on stderr up to date while the block runs. A block that is quick prints nothing."""
-    if QUIET.get():
-        yield
-        return
-    done = threading.Event()
-    start = time.monotonic()
+def progress(label: str, every: float) -> Iterator[None]:
+    """Show `label` and the time so far while the block runs. A block that is quick prints nothing."""
+    done, line, quiet = threading.Event(), ProgressLine(), QUIET.get()
 
     def tick() -> None:
-        line = ""
-        while not done.wait(every):
-            line = f"{label}: {time.monotonic() - start:.0f} s"
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
-        if line:
-            print(f"\r{label} took {time.monotonic() - start:.0f} s.", file=sys.stderr, flush=True)
+        while not quiet and not done.wait(every):
+            line.show(f"{label}:")
+        if line.status:
+            line.show(f"{label} took", ".\n")
 
     thread = threading.Thread(target=tick, daemon=True)
     thread.start()
@@ -35,21 +51,3 @@ def progress(label: str, every: float = 5.0) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-
-
-class Bar:
-    """One line on stderr that counts finished parts."""
-
-    def __init__(self, label: str, parts: int) -> None:
-        self._label, self._parts, self._start, self._line = label, parts, time.monotonic(), ""
-
-    def show(self, done: int) -> None:
-        filled = 20 * done // self._parts
-        bar = "#" * filled + "." * (20 - filled)
-        line = f"{self._label} [{bar}] {done} of {self._parts}, {time.monotonic() - self._start:.0f} s"
-        if line != self._line:
-            self._line = line
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        print(file=sys.stderr, flush=True)
