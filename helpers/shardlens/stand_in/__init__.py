@@ -7,33 +7,21 @@ TPU's or the GPU's compiler that the CPU's lacks, and is named after it. Nothing
 from collections.abc import Collection
 
 from shardlens.model.topology import Topology
-from shardlens.readers.hlo import read_hlo
-from shardlens.stand_in import (
-    collective_rewrites,
-    combiner,
-    fusion,
-    memory_spaces,
-    normalizing,
-    offloading,
-    precision,
-    scheduling,
-)
+from shardlens.stand_in import collective_rewrites, combiner, fusion, memory_spaces, scheduling
 from shardlens.stand_in.editing import Module
 
 
 def rewrite(text: str, topology: Topology, devices: int, host_arguments: Collection[int] = ()) -> str:
     """The scheduled module roughly as the compiler of `topology` would have it. `host_arguments` lie on the host."""
-    module = Module(text, read_hlo(text, stated=devices))
-    normalizing.defuser(module)
-    normalizing.layout_normalization(module)
-    collective_rewrites.simplify(module, topology)
-    precision.collective_quantizer(module, topology)
-    offloading.host_offloader(module, host_arguments)
-    fusion.fuse(module, topology)
+    module = Module(text, topology, devices)
+    fusion.defuser(module)
+    fusion.layout_normalization(module)
+    collective_rewrites.simplify(module)
+    memory_spaces.host_offloader(module, host_arguments)
+    fusion.fuse(module)
     scheduling.list_memory_scheduler(module)
     combiner.all_reduce_combiner(module)
-    memory_spaces.memory_space_assignment(module, topology)
-    text = module.text()
-    module = Module(text, read_hlo(text, stated=devices))
-    scheduling.latency_hiding_scheduler(module, topology)
+    memory_spaces.memory_space_assignment(module)
+    module = Module(module.text(), topology, devices)  # Timing needs all that the reader works out.
+    scheduling.latency_hiding_scheduler(module)
     return module.text()

@@ -1,19 +1,21 @@
 """The rules by which chips' compilers replace collectives with fewer or cheaper ones."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import groupby
 
 import numpy as np
 
-from shardlens.model.hlo.graph import Computation, Instruction
-from shardlens.model.hlo.operations import RESHAPES, SUMS
+from shardlens.analysis.graph.dataflow import Dataflow, HloValue
+from shardlens.model.dtypes import array_bytes
+from shardlens.model.hlo.graph import Computation, Instruction, integers
+from shardlens.model.hlo.operations import PRODUCTS, RESHAPES, SUMS
+from shardlens.model.hlo.shapes import size
 from shardlens.model.mesh import Groups
 from shardlens.model.topology import Topology
 from shardlens.stand_in.editing import (
     Module,
+    Replaced,
     Users,
     dims_of,
     element_of,
@@ -21,21 +23,30 @@ from shardlens.stand_in.editing import (
     only_user,
     settle,
     shaped,
+    size_of,
     users_in,
 )
-from shardlens.stand_in.offsets import on_each_device
 
-Replaced = dict[Instruction, Instruction]
 Rule = Callable[[Module, Instruction, Users], Replaced | None]
 """Looks at one instruction, and gives the replacements that it makes."""
 
 _LINEAR = (*RESHAPES, "transpose", "convert")
 """A sum over devices may be taken before these or after them."""
+_SENDS = ("all-gather", "all-to-all", "collective-permute")
+_MOVES = (*_SENDS, "bitcast", "reshape", "transpose", "copy", "slice", "dynamic-slice")
 _TILE = 8 * 128
 _GROUPS = re.compile(r"(?<=, replica_groups=).*?(?=, [a-z_]+=)")
+_ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
+    **dict.fromkeys(("bitcast", "reshape", "convert", "copy"), np.asarray),
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "clamp": lambda low, x, high: np.clip(x, low, high),
+}
+"""The partitioner writes its offsets with these. XLA does not see through more, such as `jax.lax.axis_index`."""
 
 
-def simplify(module: Module, topology: Topology) -> None:
+def simplify(module: Module) -> None:
+    topology = module.topology
     folders = (all_reduce_folder,) if topology.is_gpu else ()  # The TPU's compiler was seen to leave the two apart.
     for body in module.bodies:
         for rule in (all_reduce_simplifier, *folders, all_reduce_reassociate):
@@ -45,7 +56,9 @@ def simplify(module: Module, topology: Topology) -> None:
         for rule in (reduce_scatter_creator, all_reduce_reassociate, all_gather_broadcast_reorder):
             _apply(module, body, rule)
     for body in module.bodies if topology.domains > 1 and not topology.is_gpu else ():
-        _apply(module, body, partial(all_reduce_blueconnect, slice_size=topology.domain_size))
+        _apply(module, body, all_reduce_blueconnect)
+    for body in module.bodies:
+        collective_quantizer(module, body)
 
 
 def _apply(module: Module, body: Computation, rule: Rule) -> None:
@@ -66,10 +79,6 @@ def _groups(module: Module, collective: Instruction, *kinds: str) -> Groups | No
     return module.graph.groups.get(collective) if fits else None
 
 
-def _reduction(module: Module, collective: Instruction) -> str:
-    return module.reductions[collective.word("to_apply") or ""]
-
-
 def all_reduce_simplifier(module: Module, collective: Instruction, users: Users) -> Replaced | None:
     """AllReduceSimplifier: a collective within groups of one device is its operand."""
     groups = _groups(module, collective, *SUMS, "all-gather")
@@ -80,7 +89,7 @@ def all_reduce_folder(module: Module, second: Instruction, users: Users) -> Repl
     """AllReduceFolder: an all-reduce over one axis and then another over a second are one over both."""
     outer = _groups(module, second, "all-reduce")
     inner = outer and _groups(module, first := second.operands[0], "all-reduce")
-    if not (outer and inner and only_user(first, users)) or _reduction(module, first) != _reduction(module, second):
+    if not (outer and inner and only_user(first, users)) or module.reduction(first) != module.reduction(second):
         return None
     home = {device: group for group in inner for device in group}
     groups = tuple(sorted({tuple(sorted(each for device in group for each in home[device])) for group in outer}))
@@ -90,9 +99,9 @@ def all_reduce_folder(module: Module, second: Instruction, users: Users) -> Repl
 
 
 def _regrouped(module: Module, collective: Instruction, groups: Groups, operand: Instruction) -> Instruction:
-    made = module.copy_of(collective)
+    made = module.clone(collective, [operand])
     written = "{" + ",".join("{" + ",".join(map(str, group)) + "}" for group in groups) + "}"
-    made.operands, made.attributes = [operand], _GROUPS.sub(written, collective.attributes, count=1)
+    made.attributes = _GROUPS.sub(written, collective.attributes, count=1)
     module.graph.groups[made] = groups
     return made
 
@@ -107,11 +116,10 @@ def all_reduce_reassociate(module: Module, add: Instruction, users: Users) -> Re
     first, second = (chain[-1] for chain in chains)
     if _likeness(module, chains[0]) != _likeness(module, chains[1]):
         return None
-    made, terms = module.copy_of(first), [first.operands[0], second.operands[0]]
+    made, terms = module.clone(first, []), [first.operands[0], second.operands[0]]
     made.operands = [module.new(add.parent, "add", terms[0].shape, terms, add.attributes)]
     for step in reversed(chains[0][:-1]):
-        operand, made = made, module.copy_of(step)
-        made.operands = [operand]
+        made = module.clone(step, [made])
     return {add: made}
 
 
@@ -125,7 +133,7 @@ def _back_to_a_sum(module: Module, start: Instruction, users: Users) -> list[Ins
     chain = [start]
     while chain[-1].opcode in _LINEAR and not element_of(chain[-1]).startswith(("s", "u", "pred")):
         chain.append(chain[-1].operands[0])
-    is_sum = _groups(module, chain[-1], *SUMS) and _reduction(module, chain[-1]) == "add"
+    is_sum = _groups(module, chain[-1], *SUMS) and module.reduction(chain[-1]) == "add"
     return chain if is_sum and all(only_user(each, users) for each in chain) else []
 
 
@@ -149,9 +157,9 @@ def while_loop_all_reduce_code_motion(module: Module, loop: Instruction) -> None
             continue
         unsummed[chain[-1]] = chain[-1].operands[0]
         before, parent = start.operands[index], loop.parent
-        after = module.copy_of(chain[-1], parent)
+        after = module.clone(chain[-1], [], shaped(element_of(chain[-1]), dims_of(add)))
+        after.parent = parent
         after.operands = [module.converted(module.element(loop, index, add.shape), element_of(after))]
-        after.shape = shaped(element_of(after), dims_of(add))
         after = module.converted(after, element_of(add))
         if not _is_zero(before):  # Every device starts with the same value, which must count once.
             zero = module.new(parent, "constant", shaped(element_of(add), ()), [])
@@ -197,19 +205,6 @@ def reduce_scatter_creator(module: Module, cut: Instruction, users: Users) -> Re
     return {cut: made}
 
 
-def all_gather_broadcast_reorder(module: Module, gather: Instruction, users: Users) -> Replaced | None:
-    """AllGatherBroadcastReorder: an array is gathered before it is repeated, and not after."""
-    if not _groups(module, gather, "all-gather") or (repeat := gather.operands[0]).opcode != "broadcast":
-        return None
-    kept, (dimension,) = repeat.numbers("dimensions"), gather.numbers("dimensions")
-    if dimension not in kept or len(kept) == len(dims_of(repeat)):
-        return None
-    made = module.copy_of(gather)
-    made.operands, made.shape = repeat.operands, shaped(element_of(gather), [dims_of(gather)[n] for n in kept])
-    made.attributes = made.attributes.replace(f"dimensions={{{dimension}}}", f"dimensions={{{kept.index(dimension)}}}")
-    return {gather: module.new(gather.parent, "broadcast", gather.shape, [made], repeat.attributes)}
-
-
 def _own_part(cut: Instruction, groups: Groups) -> int | None:
     """The dimension of which the n-th device of each group takes the n-th part, if that is all that `cut` does."""
     whole, part = dims_of(cut.operands[0]), dims_of(cut)
@@ -217,39 +212,113 @@ def _own_part(cut: Instruction, groups: Groups) -> int | None:
     if len(dimensions) != 1 or {len(group) * part[dimensions[0]] for group in groups} != {whole[dimensions[0]]}:
         return None
     (dimension,) = dimensions
-    offsets = on_each_device(cut.operands[1 + dimension], sum(map(len, groups)))
+    offsets = _on_each_device(cut.operands[1 + dimension], sum(map(len, groups)))
     wanted = np.arange(0, whole[dimension], part[dimension])
     return dimension if offsets is not None and (offsets[np.array(groups)] == wanted).all() else None
 
 
-def all_reduce_blueconnect(module: Module, total: Instruction, users: Users, slice_size: int) -> Replaced | None:
+def _on_each_device(instruction: Instruction, devices: int, depth: int = 24) -> np.ndarray | None:
+    """A scalar's value on each device. None if it depends on anything but constants and the partition's id."""
+    instruction = _maker(instruction)
+    opcode, operands = instruction.opcode, instruction.operands
+    if size(instruction.shape) != 1 or not instruction.shape.startswith(("s", "u")) or not depth:
+        return None
+    if opcode == "partition-id":
+        return np.arange(devices)
+    if opcode == "constant":
+        return np.full(devices, int(instruction.arguments.strip("{ }")))
+    if opcode == "dynamic-slice" and len(operands) == 2:
+        table, at = _table(_maker(operands[0])), _on_each_device(operands[1], devices, depth - 1)
+        return None if table is None or at is None else np.take(table, at, mode="clip")
+    if opcode not in _ARITHMETIC:
+        return None
+    values = [value for operand in operands if (value := _on_each_device(operand, devices, depth - 1)) is not None]
+    return _ARITHMETIC[opcode](*values) if len(values) == len(operands) else None
+
+
+def _maker(instruction: Instruction) -> Instruction:
+    """An offset may have been worked out before the loop that uses it."""
+    found = Dataflow().first_maker(HloValue(instruction))
+    return instruction if found.path else found.instruction
+
+
+def _table(instruction: Instruction) -> np.ndarray | None:
+    length = size(instruction.shape)
+    if instruction.opcode == "iota":
+        return np.arange(length or 0)
+    values = integers(instruction.arguments) if instruction.opcode == "constant" else []
+    return np.array(values) if values and len(values) == length else None
+
+
+def all_gather_broadcast_reorder(module: Module, gather: Instruction, users: Users) -> Replaced | None:
+    """AllGatherBroadcastReorder: an array is gathered before it is repeated, and not after."""
+    if not _groups(module, gather, "all-gather") or (repeat := gather.operands[0]).opcode != "broadcast":
+        return None
+    kept, (dimension,) = repeat.numbers("dimensions"), gather.numbers("dimensions")
+    if dimension not in kept or len(kept) == len(dims_of(repeat)):
+        return None
+    made = module.clone(gather, repeat.operands, shaped(element_of(gather), [dims_of(gather)[n] for n in kept]))
+    made.attributes = made.attributes.replace(f"dimensions={{{dimension}}}", f"dimensions={{{kept.index(dimension)}}}")
+    return {gather: module.new(gather.parent, "broadcast", gather.shape, [made], repeat.attributes)}
+
+
+def all_reduce_blueconnect(module: Module, total: Instruction, users: Users) -> Replaced | None:
     """AllReduceBlueConnect: an all-reduce over several TPU slices sends only one share of the sum between them.
 
     It is a reduce-scatter within each slice, an all-reduce between slices, and an all-gather within each.
     """
-    groups = _groups(module, total, "all-reduce")
+    groups, slice_size = _groups(module, total, "all-reduce"), module.topology.domain_size
     if not groups or "use_global" not in total.attributes:
         return None
     parts = [[tuple(part) for _, part in groupby(sorted(g), lambda device: device // slice_size)] for g in groups]
     within = tuple(part for group in parts for part in group)
-    size, elements = len(within[0]), math.prod(dims_of(total))
-    if len(within) == len(groups) or size == 1 or any(len(part) != size for part in within):
+    shares, elements = len(within[0]), size_of(total)
+    if len(within) == len(groups) or shares == 1 or any(len(part) != shares for part in within):
         return None
     between = tuple(peers for group in parts for peers in zip(*group, strict=True))
     first = _regrouped(module, total, within, total.operands[0])
     second = _regrouped(module, total, between, first)
-    if elements % (size * _TILE):  # It cannot be shared out in whole tiles, so it is summed whole at both levels.
+    if elements % (shares * _TILE):  # It cannot be shared out in whole tiles, so it is summed whole at both levels.
         return {total: second}
-    whole, share = shaped(element_of(total), [elements]), shaped(element_of(total), [elements // size])
+    whole, share = shaped(element_of(total), [elements]), shaped(element_of(total), [elements // shares])
     first.operands = [module.new(total.parent, "bitcast", whole, first.operands, metadata(total))]
     third = _regrouped(module, total, within, second)
-    first.opcode, first.shape, second.shape, third.opcode, third.shape = (
-        "reduce-scatter",
-        share,
-        share,
-        "all-gather",
-        whole,
-    )
+    first.opcode, third.opcode = "reduce-scatter", "all-gather"
+    first.shape, second.shape, third.shape = share, share, whole
     first.attributes = first.attributes.replace(", to_apply=", ", dimensions={0}, to_apply=", 1)
     third.attributes = re.sub(r", to_apply=%[\w.\-]+", ", dimensions={0}", third.attributes, count=1)
     return {total: module.new(total.parent, "bitcast", total.shape, [third], metadata(total))}
+
+
+def collective_quantizer(module: Module, body: Computation) -> None:
+    """CollectiveQuantizer: an array is narrowed before it is sent, and widened only afterwards.
+
+    On a TPU this stands for BFloat16Propagation too: a matmul at the default precision reads float32 as bfloat16.
+    """
+    users, read_as, replaced = users_in(body), dict[Instruction, str](), {}
+    for each in reversed(body.instructions):
+        own = element_of(each)
+        types = {read_as[user] if user.opcode in _MOVES else _reads(user, own, module.topology) for user in users[each]}
+        read_as[each] = types.pop() if len(types) == 1 and each is not body.root else own
+        if each.opcode not in _SENDS or each.shape.startswith("("):
+            continue
+        sent = each.operands[0]
+        if sent.opcode == "convert" and _is_narrower(element_of(sent.operands[0]), own):
+            sent = sent.operands[0]
+        if _is_narrower(read_as[each], element_of(sent)):
+            sent = module.converted(sent, read_as[each])
+        if sent is not each.operands[0]:
+            replaced[each] = module.converted(module.clone(each, [sent], shaped(element_of(sent), dims_of(each))), own)
+    settle(body, replaced)
+
+
+def _reads(user: Instruction, own: str, topology: Topology) -> str:
+    """The dtype to which `user` rounds an operand of the dtype `own`."""
+    if user.opcode == "convert" and _is_narrower(element_of(user), own):
+        return element_of(user)
+    exact = user.attribute("operand_precision") or user.attribute("algorithm")
+    return "bf16" if user.opcode in PRODUCTS and own == "f32" and not topology.is_gpu and not exact else own
+
+
+def _is_narrower(element: str, than: str) -> bool:
+    return (array_bytes(element, (8,), None) or 0) < (array_bytes(than, (8,), None) or 0)

@@ -1,60 +1,82 @@
 """Change the graph of a scheduled module, and print it as text that XLA reads back."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import count
 
-from shardlens.model.hlo.graph import Computation, Graph, Instruction
+from shardlens.model.hlo.graph import Computation, Instruction
 from shardlens.model.hlo.shapes import leaves, parse_shape
+from shardlens.model.topology import Topology
+from shardlens.readers.hlo import read_hlo
 
 Users = dict[Instruction, list[Instruction]]
+Replaced = dict[Instruction, Instruction]
 
+CALLS = ("while", "conditional", "call")
 HOST = "S(5)"
 """In a layout, the host's memory."""
 
-_ARRAY = re.compile(r"(\w+\[[^\]]*\])(?:\{([^}:]*):?([^}]*?)(?:S\(\d\))?\})?")
-_ORDER = re.compile(r"(?<=\]\{)[\d,]+")
 _BODIES = re.compile(r"^(?:%|ENTRY )", re.MULTILINE)
 _ORDERING = re.compile(r", control-predecessors=\{[^}]*\}")
 _METADATA = re.compile(r', metadata=\{(?:[^}"]|"(?:[^"\\]|\\.)*")*\}')
 
 
 class Module:
-    """A graph that is being rewritten. A new instruction is scheduled just before its first user."""
+    """A graph that is being rewritten for a machine. A new instruction is scheduled just before its first user."""
 
-    def __init__(self, text: str, graph: Graph) -> None:
+    def __init__(self, text: str, topology: Topology, devices: int) -> None:
         start = _BODIES.search(text)
         self._head = text[: start.start() if start else 0]
         self._numbers = count(1 + max(map(int, re.findall(r"\.s(\d+) ", text)), default=0))
-        self.graph = graph
-        self.inner: dict[Computation, list[Computation]] = defaultdict(list)
+        self.topology = topology
+        self.graph = graph = read_hlo(text, stated=devices)
+        self._opened: set[Computation] = set()
+        self._inner: dict[Computation, list[Computation]] = defaultdict(list)
         """The new computations that each old one calls."""
-        self.bodies = [c for c in graph.computations if c is graph.entry or any(map(_runs_in_order, c.callers))]
+        self.bodies = [c for c in graph.computations if c is graph.entry or any(i.opcode in CALLS for i in c.callers)]
         """The entry, and what its loops, conditionals and calls run. A callee comes before its caller."""
-        self.reductions = {c.name: c.root.opcode for c in graph.computations if c.root}
-        """By a computation's name, what it would combine values with, such as "add" or "maximum"."""
+        self._reductions = {c.name: c.root.opcode for c in graph.computations if c.root}
         for body in self.bodies:
             for instruction in body.instructions:
                 instruction.attributes = _ORDERING.sub("", instruction.attributes)
 
-    def name(self, stem: str) -> str:
+    def reduction(self, collective: Instruction) -> str:
+        """What it combines values with, such as "add" or "maximum"."""
+        return self._reductions[collective.word("to_apply") or ""]
+
+    def _name(self, stem: str) -> str:
         return f"{stem}.s{next(self._numbers)}"
 
     def new(
         self, parent: Computation, opcode: str, shape: str, operands: Sequence[Instruction], attributes: str = ""
     ) -> Instruction:
-        made = Instruction(self.name(opcode), shape, opcode, "", attributes, 0, parent)
+        made = Instruction(self._name(opcode), shape, opcode, "", attributes, 0, parent)
         made.operands = list(operands)
         return made
 
-    def copy_of(self, old: Instruction, parent: Computation | None = None) -> Instruction:
-        made = self.new(parent or old.parent, old.opcode, old.shape, old.operands, old.attributes)
+    def clone(self, old: Instruction, operands: Sequence[Instruction], shape: str | None = None) -> Instruction:
+        """The same operation on other operands."""
+        made = self.new(old.parent, old.opcode, shape or old.shape, operands, old.attributes)
         made.arguments, made.callees = old.arguments, old.callees
         if old in self.graph.groups:
             self.graph.groups[made] = self.graph.groups[old]
         return made
+
+    def inline(self, old: Instruction, operands: Sequence[Instruction], parent: Computation) -> Instruction:
+        """Add a clone of `old` to `parent`, and return it. A fusion is opened up, and its root's clone returned."""
+        if old.opcode != "fusion":
+            parent.instructions.append(made := self.clone(old, operands))
+            made.parent = parent
+            return made
+        (inside,) = old.callees
+        self._opened.add(inside)
+        clones = {each: operands[each.index or 0] for each in inside.instructions if each.opcode == "parameter"}
+        for each in inside.instructions:
+            if each not in clones:
+                clones[each] = self.inline(each, [clones[operand] for operand in each.operands], parent)
+        return clones[inside.root or inside.instructions[-1]]
 
     def element(self, whole: Instruction, index: int, shape: str) -> Instruction:
         return self.new(whole.parent, "get-tuple-element", shape, [whole], f", index={index}")
@@ -64,23 +86,19 @@ class Module:
             return array
         return self.new(array.parent, "convert", shaped(element, dims_of(array)), [array], metadata(array))
 
-    def computation(self, stem: str, caller: Computation) -> Computation:
-        made = Computation(self.name(stem), 0)
-        self.inner[caller].append(made)
-        return made
-
-    def parameter(self, parent: Computation, number: int, shape: str) -> Instruction:
-        made = self.new(parent, "parameter", shape, [])
-        made.arguments = str(number)
+    def computation(self, caller: Computation, arguments: Sequence[Instruction]) -> Computation:
+        """A new computation for a fusion, so far with only a parameter for each argument."""
+        made = Computation(self._name("fused_computation"), 0)
+        self._inner[caller].append(made)
+        for number, argument in enumerate(arguments):
+            made.instructions.append(self.new(made, "parameter", argument.shape, []))
+            made.instructions[-1].arguments = str(number)
         return made
 
     def text(self) -> str:
-        computations = (each for outer in self.graph.computations for each in (*self.inner[outer], outer))
-        return self._head + "\n".join(_printed(c, "ENTRY " if c is self.graph.entry else "") for c in computations)
-
-
-def _runs_in_order(caller: Instruction) -> bool:
-    return caller.opcode in ("while", "conditional", "call")
+        computations = (each for outer in self.graph.computations for each in (*self._inner[outer], outer))
+        kept = (each for each in computations if each not in self._opened)
+        return self._head + "\n".join(_printed(each, "ENTRY " if each is self.graph.entry else "") for each in kept)
 
 
 def _printed(computation: Computation, prefix: str) -> str:
@@ -88,9 +106,8 @@ def _printed(computation: Computation, prefix: str) -> str:
     for each in computation.instructions:
         inside = each.arguments if each.opcode in ("parameter", "constant") else ""
         inside = inside or ", ".join(f"%{operand.name}" for operand in each.operands)
-        lines.append(
-            f"  {'ROOT ' * (each is root)}%{each.name} = {each.shape} {each.opcode}({inside}){each.attributes}"
-        )
+        mark = "ROOT " if each is root else ""
+        lines.append(f"  {mark}%{each.name} = {each.shape} {each.opcode}({inside}){each.attributes}")
     return "\n".join([*lines, "}\n"])
 
 
@@ -108,9 +125,8 @@ def only_user(instruction: Instruction, users: Users) -> Instruction | None:
     return found[0] if len(found) == 1 and instruction is not instruction.parent.root else None
 
 
-def settle(body: Computation, replaced: dict[Instruction, Instruction] | None = None) -> None:
+def settle(body: Computation, replaced: Replaced) -> None:
     """Let the users of each replaced instruction take its replacement. Schedule what is new, and drop what is dead."""
-    replaced = replaced or {}
     order: dict[Instruction, None] = {}
 
     def latest(instruction: Instruction) -> Instruction:
@@ -139,10 +155,10 @@ def settle(body: Computation, replaced: dict[Instruction, Instruction] | None = 
 def _has_effects(instruction: Instruction) -> bool:
     if instruction.opcode == "custom-call":
         return "custom_call_has_side_effect=true" in instruction.attributes
-    return instruction.opcode == "parameter" or _runs_in_order(instruction) or "token[]" in instruction.shape
+    return instruction.opcode in ("parameter", *CALLS) or "token[]" in instruction.shape
 
 
-def merge(module: Module, run: Sequence[Instruction], merged: Instruction) -> dict[Instruction, Instruction]:
+def merge(module: Module, run: Sequence[Instruction], merged: Instruction) -> Replaced:
     """Put `merged`, whose result is a tuple of theirs, where the last of `run` is. Gives what replaces each."""
     body = merged.parent
     merged.shape = tuple_shape([each.shape for each in run])
@@ -164,27 +180,14 @@ def shaped(element: str, dims: Sequence[int | None]) -> str:
     return f"{element}[{','.join(map(str, dims))}]{layout}"
 
 
-@lru_cache(maxsize=4096)
-def in_default_layout(shape: str) -> str:
-    """Rewrite a shape with the default layout.
-
-    Only the order of the dimensions changes. A layout also says how narrow elements are packed.
-    """
-    return _ORDER.sub(lambda order: ",".join(map(str, range(order[0].count(","), -1, -1))), shape)
-
-
-def in_memory(shape: str, index: int | None, space: str) -> str:
-    """`shape` with its array, or that element of its tuple, in another memory."""
-    numbers = count()
-    return _ARRAY.sub(
-        lambda m: f"{m[1]}{{{m[2] or ''}:{m[3] or ''}{space}}}" if next(numbers) == (index or 0) else m[0], shape
-    )
-
-
 def dims_of(instruction: Instruction) -> list[int]:
     """The dimensions of an instruction's result, or of the first array of a tuple."""
     first = next(iter(leaves(parse_shape(instruction.shape))), None)
     return [dim or 0 for dim in first.dims] if first else []
+
+
+def size_of(instruction: Instruction) -> int:
+    return math.prod(dims_of(instruction))
 
 
 def element_of(instruction: Instruction) -> str:

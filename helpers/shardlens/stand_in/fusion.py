@@ -1,8 +1,9 @@
 """The rules by which chips' compilers keep intermediate arrays out of HBM."""
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardlens.model.hlo.graph import Computation, Instruction
@@ -11,11 +12,13 @@ from shardlens.model.topology import Topology
 from shardlens.stand_in.editing import (
     HOST,
     Module,
+    Replaced,
     bytes_of,
     dims_of,
     merge,
     metadata,
     settle,
+    size_of,
     tuple_shape,
     users_in,
 )
@@ -33,6 +36,7 @@ _LONGEST_ROW = 1 << 14
 """Of those that a GPU normalizes in one kernel, which holds a row in its registers."""
 _TRITON_TAKES = 1
 """Elementwise operations that a GPU's matmul does on an operand or on its result. A convolution takes none."""
+_ORDER = re.compile(r"(?<=\]\{)[\d,]+")
 
 Kernels = dict[Instruction, list[Instruction]]
 """For each instruction whose result is written to memory, all that is computed with it, last first."""
@@ -52,13 +56,29 @@ class _Inlined(NamedTuple):
         return sum(self.reads.values())
 
 
-def fuse(module: Module, topology: Topology) -> None:
+def defuser(module: Module) -> None:
+    """Defuser: open up the fusions in which the CPU's compiler wraps single operations, whatever it is told."""
     for body in module.bodies:
-        kernels = priority_fusion(body, topology)
+        fusions = [each for each in body.instructions if each.opcode == "fusion"]
+        settle(body, {each: module.inline(each, each.operands, body) for each in fusions})
+
+
+def layout_normalization(module: Module) -> None:
+    """LayoutNormalization: every array is in the default layout, and no copy is left that only changes one."""
+    for body in module.bodies:
+        copies = (each for each in body.instructions if each.opcode == "copy")
+        settle(body, {copy: copy.operands[0] for copy in copies if copy.shape != copy.operands[0].shape})
+        for each in body.instructions:  # Only the order changes. A layout also says how narrow elements are packed.
+            each.shape = _ORDER.sub(lambda order: ",".join(map(str, range(order[0].count(","), -1, -1))), each.shape)
+
+
+def fuse(module: Module) -> None:
+    for body in module.bodies:
+        kernels = priority_fusion(body, module.topology)
         fusions = {root: _fusion(module, parts[::-1], [root]) for root, parts in kernels.items() if parts[1:]}
         body.instructions = [each for each in body.instructions if each in kernels]
         settle(body, fusions)
-        multi_output_fusion(module, body, topology)
+        multi_output_fusion(module, body)
         copy_insertion(module, body)
         for each in body.instructions:
             if each.opcode == "reshape":  # A chip's compiler chooses layouts in which no element moves.
@@ -101,7 +121,7 @@ def _costs(body: Computation) -> dict[Instruction, _Inlined]:
     users = users_in(body)
     found: dict[Instruction, _Inlined] = {}
     for each in body.instructions:
-        if each.opcode not in _INLINED or math.prod(dims_of(each)) <= 1 or not _is_on_device(each) or _saves(each):
+        if each.opcode not in _INLINED or size_of(each) <= 1 or not _is_on_device(each) or _saves(each):
             continue
         reads: dict[Instruction, float] = {}
         operations, arithmetic = 1, int(each.opcode in ELEMENTWISE)
@@ -143,15 +163,19 @@ def _takes(user: Instruction, each: Instruction, inlined: dict[Instruction, _Inl
     return user.opcode not in _INLINED or user in inlined
 
 
+def _downstream(reached: set[Instruction], parts: Iterable[Instruction]) -> Iterator[Instruction]:
+    """Those of a kernel's `parts`, given first to last, that depend on one of `reached`."""
+    for each in parts:
+        if not reached.isdisjoint(each.operands):
+            reached.add(each)
+            yield each
+
+
 def _is_epilogue(matmul: Instruction, kernel: Sequence[Instruction], topology: Topology) -> bool:
     """Whether all that follows the matmul in `kernel` can work on one tile of its result at a time."""
     allowed = _IN_PLACE | (set() if topology.is_gpu else {"reduce", "dynamic-update-slice"})
-    reached = {matmul}
-    for each in reversed(kernel):
-        if not reached.isdisjoint(each.operands):
-            if each.opcode not in allowed:
-                return False
-            reached.add(each)
+    if any(each.opcode not in allowed for each in _downstream({matmul}, reversed(kernel))):
+        return False
     arithmetic = sum(each.opcode in ELEMENTWISE for each in kernel)
     return not topology.is_gpu or (matmul.opcode == "dot" and arithmetic <= _TRITON_TAKES)
 
@@ -162,142 +186,112 @@ def _normalizes(each: Instruction, root: Instruction) -> bool:
         return False
     dims = dims_of(each.operands[0])
     by_row = each.numbers("dimensions") == [len(dims) - 1] and dims[-1] <= _LONGEST_ROW
-    return by_row and math.prod(dims) == math.prod(dims_of(root))
+    return by_row and size_of(each.operands[0]) == size_of(root)
 
 
-def multi_output_fusion(module: Module, body: Computation, topology: Topology) -> None:
+def multi_output_fusion(module: Module, body: Computation) -> None:
     """MultiOutputFusion: kernels that go over the same large array, as an optimizer's do, are one pass."""
-
-    def parts(kernel: Instruction) -> list[Instruction]:
-        return kernel.callees[0].instructions if kernel.opcode == "fusion" else [kernel]
-
-    def main(kernel: Instruction) -> Instruction:
-        return parts(kernel)[-1]
-
-    def extent(kernel: Instruction) -> int:
-        return math.prod(dims_of(main(kernel).operands[0] if main(kernel).opcode == "reduce" else kernel))
-
-    def has_matmul(kernel: Instruction) -> bool:
-        return any(part.opcode in PRODUCTS for part in parts(kernel))
-
-    def is_candidate(kernel: Instruction) -> bool:
-        if (
-            kernel.opcode in RESHAPES
-            or kernel.shape.startswith("(")
-            or extent(kernel) <= 1
-            or not _is_on_device(kernel)
-        ):
-            return False
-        if has_matmul(kernel):
-            return not topology.is_gpu and main(kernel).opcode not in UPDATES
-        return main(kernel).opcode in _IN_PLACE | {"reduce"} and not _saves(kernel)
-
-    def joins(run: list[Instruction], kernel: Instruction) -> bool:
-        if len(run) >= _MOST_RESULTS or extent(run[0]) != extent(kernel) or has_matmul(kernel):
-            return False
-        taken = [each for each in run if each in kernel.operands]
-        if any(main(each).opcode == "reduce" for each in taken):
-            return False
-        shared = (o for each in run if not has_matmul(each) for o in each.operands if o in kernel.operands)
-        return any(math.prod(dims_of(array)) == extent(kernel) for array in (*taken, *shared))
-
-    users, replaced = users_in(body), dict[Instruction, Instruction]()
-    for run in list(_runs_to_merge(body, is_candidate, joins)):
+    users, replaced = users_in(body), Replaced()
+    for run in _runs_to_merge(body, module.topology):
         results = [each for each in run if each is body.root or any(user not in run for user in users[each])]
         body.instructions = [each for each in body.instructions if each in results or each not in run]
         replaced |= merge(module, results, _fusion(module, run, results, as_tuple=True))
     settle(body, replaced)
 
 
+def _runs_to_merge(body: Computation, topology: Topology) -> list[list[Instruction]]:
+    """Lists of kernels that can all wait for the last, since nothing else needs one of them before that."""
+    runs: list[list[Instruction]] = []
+    open_runs: list[list[Instruction]] = []
+    for each in body.instructions:
+        operands, joined = set(each.operands), None
+        if _can_merge(each, topology):
+            joined = next((run for run in reversed(open_runs) if _joins(run, each)), [])
+            if not joined:
+                runs.append(joined)
+                open_runs.append(joined)
+            joined.append(each)
+        open_runs = [run for run in open_runs if run is joined or operands.isdisjoint(run)]
+    return [run for run in runs if run[1:]]
+
+
+def _parts(kernel: Instruction) -> list[Instruction]:
+    """What it computes, its result last."""
+    return kernel.callees[0].instructions if kernel.opcode == "fusion" else [kernel]
+
+
+def _extent(kernel: Instruction) -> int:
+    """The number of elements that it goes over."""
+    last = _parts(kernel)[-1]
+    return size_of(last.operands[0] if last.opcode == "reduce" else kernel)
+
+
+def _has_matmul(kernel: Instruction) -> bool:
+    return any(part.opcode in PRODUCTS for part in _parts(kernel))
+
+
+def _can_merge(kernel: Instruction, topology: Topology) -> bool:
+    if kernel.opcode in RESHAPES or kernel.shape.startswith("(") or _extent(kernel) <= 1 or not _is_on_device(kernel):
+        return False
+    if _has_matmul(kernel):
+        return not topology.is_gpu and _parts(kernel)[-1].opcode not in UPDATES
+    return _parts(kernel)[-1].opcode in _IN_PLACE | {"reduce"} and not _saves(kernel)
+
+
+def _joins(run: list[Instruction], kernel: Instruction) -> bool:
+    """Whether the kernel goes over an array that `run` makes or reads."""
+    if len(run) >= _MOST_RESULTS or _extent(run[0]) != _extent(kernel) or _has_matmul(kernel):
+        return False
+    taken = [each for each in run if each in kernel.operands]
+    if any(_parts(each)[-1].opcode == "reduce" for each in taken):
+        return False
+    shared = (o for each in run if not _has_matmul(each) for o in each.operands if o in kernel.operands)
+    return any(size_of(array) == _extent(kernel) for array in (*taken, *shared))
+
+
 def copy_insertion(module: Module, body: Computation) -> None:
     """CopyInsertion: a kernel cannot overwrite a loop's state if it reads that at other places than it writes."""
     state = body.root
-    if not (state and state.opcode == "tuple" and any(caller.opcode == "while" for caller in body.callers)):
-        return
+    if state and state.opcode == "tuple" and any(caller.opcode == "while" for caller in body.callers):
+        state.operands = [
+            module.new(body, "copy", each.shape, [each]) if _reads_elsewhere(each, index) else each
+            for index, each in enumerate(state.operands)
+        ]
+        settle(body, {})
 
-    def reads_elsewhere(kernel: Instruction, index: int) -> bool:
-        parts = kernel.callees[0].instructions if kernel.opcode == "fusion" else []
-        old = {number for number, each in enumerate(kernel.operands) if _is_state(each) and each.index == index}
-        reached = {each for each in parts if each.opcode == "parameter" and each.index in old}
-        for each in parts:
-            if not reached.isdisjoint(each.operands):
-                if each.opcode not in _IN_PLACE:
-                    return parts[-1].opcode not in UPDATES
-                reached.add(each)
+
+def _reads_elsewhere(kernel: Instruction, index: int) -> bool:
+    """Whether a fusion reads element `index` of the loop's state other than element by element."""
+    parts = _parts(kernel)
+    if kernel.opcode != "fusion" or parts[-1].opcode in UPDATES:
         return False
-
-    state.operands = [
-        module.new(body, "copy", each.shape, [each]) if reads_elsewhere(each, index) else each
-        for index, each in enumerate(state.operands)
-    ]
-    settle(body)
+    old = {part for part, o in zip(parts, kernel.operands, strict=False) if _is_state(o) and o.index == index}
+    return any(each.opcode not in _IN_PLACE for each in _downstream(old, parts))
 
 
 def _is_state(each: Instruction) -> bool:
     return each.opcode == "get-tuple-element" and each.operands[0].opcode == "parameter"
 
 
-def _runs_to_merge(
-    body: Computation,
-    candidates: Callable[[Instruction], bool],
-    joins: Callable[[list[Instruction], Instruction], bool],
-) -> Iterator[list[Instruction]]:
-    """Lists of instructions that can all wait for the last, since nothing else needs one of them before that."""
-    open_runs: list[list[Instruction]] = []
-    for instruction in body.instructions:
-        joined = None
-        if candidates(instruction):
-            joined = next((run for run in reversed(open_runs) if joins(run, instruction)), None)
-        operands = set(instruction.operands)
-        for run in [run for run in open_runs if run is not joined and not operands.isdisjoint(run)]:
-            open_runs.remove(run)
-            if run[1:]:
-                yield run
-        if joined:
-            joined.append(instruction)
-        elif candidates(instruction):
-            open_runs.append([instruction])
-    yield from (run for run in open_runs if run[1:])
-
-
 def _fusion(
     module: Module, parts: Sequence[Instruction], results: Sequence[Instruction], *, as_tuple: bool = False
 ) -> Instruction:
-    """One instruction that computes `results` by `parts`. A part that is a fusion is opened up."""
-    body = results[0].parent
-    inside = module.computation("fused_computation", body)
-    copies: dict[Instruction, Instruction] = {}
-    operands: list[Instruction] = []
-
-    def copy(each: Instruction) -> Instruction:
-        if each not in copies:
-            copies[each] = module.parameter(inside, len(operands), each.shape)
-            inside.instructions.append(copies[each])
-            operands.append(each)
-        return copies[each]
-
-    if parts[-1].opcode in UPDATES and parts[-1].operands[0] not in parts:  # First, as in the plain operation.
-        copy(parts[-1].operands[0])
+    """One instruction that computes `results` by `parts`, with its parameters first. Fused parts are opened up."""
+    body, own = results[0].parent, set(parts)
+    updated = parts[-1].operands[:1] if parts[-1].opcode in UPDATES else []  # First, as in the plain operation.
+    used = dict.fromkeys([*updated, *(operand for part in parts for operand in part.operands)])
+    operands = [each for each in used if each not in own]
+    inside = module.computation(body, operands)
+    clones = dict(zip(operands, inside.instructions, strict=True))
     for part in parts:
-        for each in part.callees[0].instructions if part.opcode == "fusion" else [part]:
-            if each.opcode == "parameter":
-                copies[each] = copy(part.operands[each.index or 0])
-                continue
-            made = module.copy_of(each, inside)
-            made.operands = [*map(copy, each.operands)]
-            inside.instructions.append(made)
-            copies[each] = copies[part] = made
-        if part.opcode == "fusion":
-            module.inner[body].remove(part.callees[0])
+        clones[part] = module.inline(part, [clones[operand] for operand in part.operands], inside)
     steps = [each for each in reversed(inside.instructions) if metadata(each)]
     main = min(steps, key=lambda each: (each.opcode not in PRODUCTS, each.opcode in RESHAPES), default=results[0])
-    inside.marked_root = copies[results[0]]
     if as_tuple:
         shape = tuple_shape([each.shape for each in results])
-        inside.marked_root = module.new(inside, "tuple", shape, [copies[each] for each in results])
-        inside.instructions.append(inside.marked_root)
-    kind = "kOutput" if main.opcode in PRODUCTS else "kLoop"
-    fusion = module.new(body, "fusion", inside.marked_root.shape, operands, f", kind={kind}, calls=%{inside.name}")
-    fusion.attributes += metadata(main)
+        inside.instructions.append(module.new(inside, "tuple", shape, [clones[each] for each in results]))
+    inside.marked_root = inside.instructions[-1]
+    attributes = f", kind={'kOutput' if main.opcode in PRODUCTS else 'kLoop'}, calls=%{inside.name}{metadata(main)}"
+    fusion = module.new(body, "fusion", inside.marked_root.shape, operands, attributes)
     fusion.callees = (inside,)
     return fusion

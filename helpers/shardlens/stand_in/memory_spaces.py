@@ -1,45 +1,109 @@
-"""The rule by which a TPU keeps short-lived arrays in the fast memory beside its cores, and not in HBM."""
+"""The rules that keep arrays out of HBM: on the host, or in the fast memory beside a TPU's cores."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
 
 import numpy as np
 
 from shardlens.model.hlo.graph import Computation, Instruction
 from shardlens.model.hlo.operations import UPDATES, VIEWS
 from shardlens.model.hlo.shapes import leaves, parse_shape
-from shardlens.model.topology import Topology
-from shardlens.stand_in.editing import HOST, Module, Users, in_memory, users_in
+from shardlens.stand_in.editing import CALLS, HOST, Module, Users, metadata, settle, users_in
 
 VMEM = "S(1)"
 _VMEM_MIB = {"v4": 16, "v5e": 128, "v5p": 64, "v6e": 128, "tpu7x": 64}
 """Of one core, as `jax.experimental.pallas.tpu.get_tpu_info` gives it."""
 _SCOPED_MIB = 16
 """Kept for the tiles of the operation that is running."""
-_NEED_HBM = ("tuple", "while", "conditional", "call", "opt-barrier", "custom-call", "ragged-all-to-all")
+_NEED_HBM = ("tuple", *CALLS, "opt-barrier", "custom-call", "ragged-all-to-all")
+_PASSES_ON = ("bitcast", "reshape", "transpose", "slice", "dynamic-slice", "dynamic-update-slice", "concatenate")
+_ARRAY = re.compile(r"(\w+\[[^\]]*\])(?:\{([^}:]*):?([^}]*?)(?:S\(\d\))?\})?")
+
+Place = tuple[Instruction, int | None]
+"""An instruction's array, or one element of its tuple."""
 
 
-def memory_space_assignment(module: Module, topology: Topology) -> None:
+def _move(places: Collection[Place], space: str) -> None:
+    """Write `space` into the layout of each of these arrays."""
+    for each, index in places:
+        if array := next(islice(_ARRAY.finditer(each.shape), index, None), None):
+            moved = f"{array[1]}{{{array[2] or ''}:{array[3] or ''}{space}}}"
+            each.shape = each.shape[: array.start()] + moved + each.shape[array.end() :]
+
+
+def host_offloader(module: Module, host_arguments: Collection[int]) -> None:
+    """HostOffloader: what lies between a MoveToHost and a MoveToDevice is on the host, and the two are copies."""
+    moves = [each for body in module.bodies for each in body.instructions if _target(each).startswith("MoveTo")]
+    entry = module.graph.entry
+    assert entry
+    starts = [each for each in moves if _target(each) == "MoveToHost"]
+    starts += [each for each in entry.instructions if each.opcode == "parameter" and each.index in host_arguments]
+    for each in (each for body in module.bodies for each in body.instructions) if starts else ():
+        if each.opcode == "copy" and (blank := each.operands[0]).opcode == "broadcast":  # One may go, and one stay.
+            each.opcode, each.operands, each.attributes = "broadcast", blank.operands, blank.attributes
+    _move(_spread(module, [(each, None) for each in starts]), HOST)
+    for body in module.bodies:
+        replaced = {}
+        for move in (each for each in moves if each.parent is body):
+            if (HOST in move.shape) == (HOST in move.operands[0].shape):
+                replaced[move] = move.operands[0]
+            else:
+                move.opcode, move.attributes = "copy", metadata(move)
+        settle(body, replaced)
+
+
+def _target(instruction: Instruction) -> str:
+    return (instruction.opcode == "custom-call" and instruction.word("custom_call_target")) or ""
+
+
+def _spread(module: Module, pending: list[Place]) -> set[Place]:
+    """All that only moves these arrays, and all that shares their buffers, such as the zeros that a loop fills."""
+    users = {each: found for body in module.bodies for each, found in users_in(body).items()} if pending else {}
+    found: set[Place] = set()
+    while pending:
+        if (place := pending.pop()) in found:
+            continue
+        found.add(place)
+        each, index = place
+        if each.opcode == "get-tuple-element":
+            pending.append((each.operands[0], each.index))
+        elif each.opcode == "tuple" and index is not None:
+            pending.append((each.operands[index], None))
+        elif each.opcode in ("while", "opt-barrier", "dynamic-update-slice"):
+            pending.append((each.operands[0], index))
+        for callee in each.callees if each.opcode == "while" else ():
+            pending += [(inner, index) for inner in callee.instructions if inner.opcode == "parameter"]
+            pending += [(callee.root, index)] if callee is each.callees[1] and callee.root else []
+        if each is each.parent.root:
+            pending += [(caller, index) for caller in each.parent.callers if caller.opcode == "while"]
+        for user in users.get(each, ()):
+            if user.opcode == "get-tuple-element":
+                pending += [(user, None)] if user.index == index else []
+            elif user.opcode == "tuple":
+                pending += [(user, number) for number, operand in enumerate(user.operands) if operand is each]
+            elif user.opcode in ("while", "opt-barrier", "copy", *_PASSES_ON):
+                pending.append((user, index))
+    return found
+
+
+def memory_space_assignment(module: Module) -> None:
     """MemorySpaceAssignment: temporaries go to VMEM while there is room, the shortest-lived first."""
-    if topology.is_gpu:
+    if module.topology.is_gpu:
         return
-    room = (_VMEM_MIB[topology.chip.name] - _SCOPED_MIB) << 20
+    room = (_VMEM_MIB[module.topology.chip.name] - _SCOPED_MIB) << 20
     for body in module.bodies:
         used = np.zeros(len(body.instructions), np.int64)
         for start, end, size, names in sorted(_stays(body), key=lambda stay: (stay[1] - stay[0], stay[0])):
             if used[start : end + 1].max() + size <= room:
                 used[start : end + 1] += size
-                for each, index in names:
-                    each.shape = in_memory(each.shape, index, VMEM)
+                _move(names, VMEM)
 
 
-Names = list[tuple[Instruction, int | None]]
-"""The instructions that stand for one array, each with its place in their tuple if they give one."""
-
-
-def _stays(body: Computation) -> Iterator[tuple[int, int, int, Names]]:
-    """The first and last step, and the size, of each array that is made and used up between two calls or loops."""
+def _stays(body: Computation) -> Iterator[tuple[int, int, int, list[Place]]]:
+    """The first and last step, size and names of each array that is made and used up between two calls or loops."""
     users, place = users_in(body), {each: number for number, each in enumerate(body.instructions)}
-    calls = np.cumsum([each.opcode in ("while", "conditional", "call") for each in body.instructions])
+    calls = np.cumsum([each.opcode in CALLS for each in body.instructions])
     for each in body.instructions:
         if each.opcode in (*VIEWS, *_NEED_HBM, "parameter", "constant") or _updates(each) or HOST in each.shape:
             continue
@@ -54,7 +118,8 @@ def _stays(body: Computation) -> Iterator[tuple[int, int, int, Names]]:
                 yield place[each], end, array.bytes or 0, names
 
 
-def _names(maker: Instruction, index: int | None, users: Users) -> Names:
+def _names(maker: Instruction, index: int | None, users: Users) -> list[Place]:
+    """The array, and the views that stand for it."""
     names = [(maker, index)]
     for each, at in names:
         names += [(user, None) for user in users[each] if user.opcode in VIEWS and user.index == at]
