@@ -1,24 +1,27 @@
 """`sweep`: one program compiled for every mesh that fills a target, and for every choice of options."""
 
-from collections import deque
+import inspect
+import itertools
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+import jax
 from jax.sharding import AxisType
 
 from shardlens.api.reports.compiled_report import report_if_it_fits
 from shardlens.api.reports.report import Report
-from shardlens.api.sweep_options import combinations, option_choices, work_units
 from shardlens.model.errors import ShardlensError
 from shardlens.model.report import sweep_layouts
 from shardlens.model.topology import Target, Topology
 from shardlens.runtime import compat
 from shardlens.runtime.compile.build import Build
 from shardlens.runtime.compile.from_jax import lower_for
-from shardlens.runtime.compile.pool import Pool, room_for_workers, scratch_mesh
-from shardlens.runtime.compile.progress_line import ProgressLine
+from shardlens.runtime.compile.pool import room_for_workers, run_jobs, scratch_mesh
 from shardlens.runtime.devices import prepare_compilers
 from shardlens.views.drawing.document import Block, Displayed
 from shardlens.views.reports.time.layout_tables import cause_of, layout_blocks, layouts_dict, verdict
@@ -27,6 +30,11 @@ if TYPE_CHECKING:
     from shardlens.views.drawing.picture import Picture
 
 _RETURN = "build(mesh) must return a function and a tuple of its arguments: `return step, (weights, x)`."
+_EXAMPLE = 'options={"batch": [8, 16], "remat": [False, True]}'
+_LONGEST_LABEL = 40
+
+Choices = dict[str, dict[str, Any]]
+"""For each option, its values by their labels."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,10 +84,6 @@ class Layouts(Displayed, Sequence[Layout]):
         return layout_blocks(self._layouts, self._topology, self._left_out)
 
 
-class _BadBuild(ShardlensError):
-    """No other mesh would do better."""
-
-
 def sweep(
     build: Callable[..., tuple[Any, Sequence[Any]] | None],
     axes: Sequence[str],
@@ -111,20 +115,21 @@ def sweep(
             "axis_types= takes jax.sharding.AxisType.Auto or .Explicit, or a tuple with one for each axis, "
             f"not {axis_types!r:.80}."
         )
-    choices = option_choices(build, options)
-    units = work_units(per, choices)
+    choices = _option_choices(build, options)
+    units = _work_units(per, choices)
     parsed = Target.parse(target, needs_size=True)
     topology = parsed.topology(1)
     compat.require_supported_jax()
     if not compat.jax_has_started():
         prepare_compilers()
-    planned = [
-        Layout(dict(zip(names, sizes, strict=True)), options=values, labels=labels, per=units)
-        for sizes in sweep_layouts.mesh_sizes(topology.size, len(names))
-        for values, labels in combinations(choices)
-    ]
-    workers = min(workers or room_for_workers(), len(planned))
-    done = _compile_all(partial(_lowered, build, parsed, types), planned, topology, workers)
+    planned = []
+    for sizes in sweep_layouts.mesh_sizes(topology.size, len(names)):
+        for picked in itertools.product(*choices.values()):
+            labels = dict(zip(choices, picked, strict=True))
+            values = {name: choices[name][label] for name, label in labels.items()}
+            planned.append(Layout(dict(zip(names, sizes, strict=True)), options=values, labels=labels, per=units))
+    makers = [partial(_job, build, parsed, types, layout) for layout in planned]
+    done = run_jobs(makers, workers or room_for_workers(), topology)
     found = [layout for _, layout in sorted(done.items()) if layout]
     if not found and len(done) == len(planned):
         raise ShardlensError(
@@ -134,65 +139,75 @@ def sweep(
     return Layouts(found, topology, [layout for number, layout in enumerate(planned) if number not in done])
 
 
-def _compile_all(
-    lower: Callable[[Layout], Callable[[], Build] | None],
-    planned: list[Layout],
-    topology: Topology,
-    workers: int,
-) -> dict[int, Layout | None]:
-    """Compile the planned layouts, and give each by its number, or None if `build` left it out.
-
-    The user's code runs in the user's thread, and only when a worker is free for the result.
-    """
-    done: dict[int, Layout | None] = {}
-    pending, line = deque(enumerate(planned)), ProgressLine()
-
-    def status(count: int) -> str:
-        return f"Compiling for {topology} [{'#' * (20 * count // len(planned)):.<20}] {count} of {len(planned)},"
-
-    def finish(number: int, compile_: Callable[[], Build]) -> None:
-        done[number] = _compiled(planned[number], compile_)
-
-    def hand_out(pool: Pool) -> None:
-        while len(done) < len(planned):
-            line.show(status(len(done)))
-            if (worker := pool.free_worker(timeout=0.2)) and pending:
-                number, layout = pending.popleft()
-                try:
-                    if compile_ := lower(layout):
-                        pool.submit(worker, partial(finish, number, compile_))
-                        continue
-                    done[number] = None
-                except _BadBuild:
-                    raise
-                except Exception as error:
-                    done[number] = _failed(layout, error)
-                pool.give_back(worker)
-
-    kept = done
+def _option_choices(build: Callable[..., Any], options: Mapping[str, Iterable[Any]] | None) -> Choices:
+    """Label each option's values, and refuse options that `build` does not take."""
+    options = {} if options is None else options
+    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+        raise ShardlensError(f"options= takes a dict of lists, as in {_EXAMPLE}, not {options!r:.60}.")
+    choices = {}
+    for name, given in options.items():
+        try:
+            values = [] if isinstance(given, str | bytes | Mapping) else list(given)
+        except TypeError:
+            values = []
+        if not values:
+            raise ShardlensError(
+                f"The option {name!r} takes a list of the values to try, as in {_EXAMPLE}, not {given!r:.60}."
+            )
+        choices[name] = dict(zip(_labels(values), values, strict=True))
     try:
-        with Pool(workers, topology) as pool:
-            try:
-                hand_out(pool)  # Written out here, the loop lets an interrupt slip past the handlers on Python 3.13.
-            finally:
-                kept = dict(done)  # A compile that is stopped after this has not failed.
-    except KeyboardInterrupt:
+        inspect.signature(build, follow_wrapped=False).bind(None, **choices)
+    except ValueError:  # It has no signature, so calling it will tell.
         pass
-    finally:
-        line.show(status(len(kept)), "\n")
-    return kept
+    except TypeError as error:
+        raise ShardlensError(
+            f"sl.sweep calls build({', '.join(['mesh', *(f'{name}=...' for name in choices)])}), which fails: {error}. "
+            "Give build one parameter for the mesh, and one for each name in options=."
+        ) from None
+    return choices
 
 
-def _lowered(
-    build: Callable, target: Target, types: tuple[AxisType, ...], layout: Layout
-) -> Callable[[], Build] | None:
-    with scratch_mesh(layout.mesh, types) as mesh:
-        match build(mesh, **layout.options):
-            case (fn, tuple() | list() as args) if callable(fn):
-                return lower_for(target, fn, tuple(args))
-            case None:
-                return None
-        raise _BadBuild(_RETURN)
+def _labels(values: Sequence[Any]) -> list[str]:
+    """Name functions, dtypes and remat policies. Values that would read alike are numbered by their place."""
+    policies = {
+        id(getattr(jax.checkpoint_policies, n)): n for n in dir(jax.checkpoint_policies) if n.endswith("saveable")
+    }
+    texts = [policies.get(id(value)) or str(getattr(value, "__name__", value)) for value in values]
+    texts = [type(value).__name__ if " at 0x" in text else text for value, text in zip(values, texts, strict=True)]
+    texts = [text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…" for text in texts]
+    counts = Counter(texts)
+    return [f"{text}[{place}]" if counts[text] > 1 else text for place, text in enumerate(texts)]
+
+
+def _work_units(per: str | Sequence[str] | None, choices: Choices) -> tuple[str, ...]:
+    """The options that `per` names. Their values must be amounts."""
+    names = () if per is None else tuple(per) if isinstance(per, tuple | list) else (per,)
+    for name in names:
+        if not isinstance(name, str) or name not in choices:
+            raise ShardlensError(
+                f'per= names the option that counts a step\'s work, as in {_EXAMPLE}, per="batch". '
+                f"{name!r:.60} is not among the options ({', '.join(choices) or 'there are none'})."
+            )
+        for label, value in choices[name].items():
+            if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+                raise ShardlensError(
+                    f"per={name!r} divides the time by that option, so its values must be numbers above 0, not {label}."
+                )
+    return tuple(map(str, names))
+
+
+def _job(build: Callable, target: Target, types: tuple[AxisType, ...], layout: Layout) -> Callable[[], Layout | None]:
+    """Build and lower one layout. The job that this returns compiles it, or gives None if `build` left it out."""
+    try:
+        with scratch_mesh(layout.mesh, types) as mesh:
+            match build(mesh, **layout.options):
+                case (fn, tuple() | list() as args) if callable(fn):
+                    return partial(_compiled, layout, lower_for(target, fn, tuple(args)))
+                case None:
+                    return lambda: None
+    except Exception as error:
+        return partial(_failed, layout, error)
+    raise ShardlensError(_RETURN)  # No other mesh would do better.
 
 
 def _compiled(layout: Layout, compile_: Callable[[], Build]) -> Layout:

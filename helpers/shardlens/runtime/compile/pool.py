@@ -3,10 +3,11 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ import psutil
 from shardlens.model.errors import ShardlensError
 from shardlens.model.limits import MAX_CPU_DEVICES_COMPILED
 from shardlens.model.topology import Topology
-from shardlens.runtime.compile.progress_line import QUIET
+from shardlens.runtime.compile.progress_line import QUIET, ProgressLine
 from shardlens.runtime.compile.xla import CpuDevices
 from shardlens.runtime.process.worker import ASSIGNED, WORKER, Worker
 from shardlens.runtime.targets import target_compilers
@@ -23,6 +24,8 @@ from shardlens.runtime.targets import target_compilers
 CORES_EACH = 2
 """The compiler has threads of its own."""
 BYTES_EACH = 4 << 30
+
+_Result = TypeVar("_Result")
 
 
 def room_for_workers() -> int:
@@ -46,67 +49,77 @@ def scratch_mesh(sizes: dict[str, int], types: tuple[jax.sharding.AxisType, ...]
 
 
 @cache
-def _worker(number: int) -> Worker:
-    return Worker() if number else WORKER
+def _extra_worker(number: int) -> Worker:
+    return Worker()
 
 
-class Pool:
-    """The shared worker takes jobs at once. The others join when they have loaded the compiler."""
+def run_jobs(
+    makers: Sequence[Callable[[], Callable[[], _Result]]], workers: int, topology: Topology
+) -> dict[int, _Result]:
+    """Run jobs side by side under a progress bar. Gives their results by number, and after Ctrl-C those that are done.
 
-    def __init__(self, size: int, topology: Topology) -> None:
-        self._free: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        self._busy: dict[Worker, threading.Thread] = {}
-        compiler = target_compilers.compiler_of(topology.chip)
-        self._size = 1 if compiler.is_installed() and compiler.is_held() else size
-        self._topology = topology
+    Each of `makers` makes one job. It runs the user's code, so it is called in the user's thread, and only when a
+    worker is free. The shared worker takes jobs at once, and the others when they have loaded the compiler.
+    """
+    compiler = target_compilers.compiler_of(topology.chip)
+    workers = 1 if compiler.is_installed() and compiler.is_held() else min(workers, len(makers))
+    free: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    threads: dict[Worker, threading.Thread] = {}
+    results: dict[int, _Result] = {}
+    line = ProgressLine()
 
-    def __enter__(self) -> "Pool":
+    def show(done: int, end: str = "") -> None:
+        line.show(f"Compiling for {topology} [{'#' * (20 * done // len(makers)):.<20}] {done} of {len(makers)},", end)
+
+    def start(task: Callable[..., None], worker: Worker, *args: Any) -> None:
+        threads[worker] = threading.Thread(target=task, args=(worker, *args), name="shardlens sweep", daemon=True)
+        threads[worker].start()
+
+    def load(worker: Worker) -> None:
+        with suppress(ShardlensError):  # The shared worker will meet the same fault, and tell of it.
+            worker.call(target_compilers.load_compiler, topology)
+            free.put(worker)
+
+    def run(worker: Worker, number: int, job: Callable[[], _Result]) -> None:
+        ASSIGNED.set(worker)
+        QUIET.set(True)
+        results[number] = job()
+        free.put(worker)
+
+    def hand_out() -> None:
         WORKER.start()
-        self._free.put(WORKER)
-        for number in range(1, self._size):
-            self._start(_worker(number), self._join)
-        return self
+        free.put(WORKER)
+        for number in range(1, workers):
+            start(load, _extra_worker(number))
+        pending = deque(enumerate(makers))
+        while len(results) < len(makers):
+            show(len(results))
+            try:
+                worker = free.get(timeout=0.2)
+            except queue.Empty:
+                continue
+            if pending:
+                number, make = pending.popleft()
+                start(run, worker, number, make())
 
-    def _join(self) -> bool:
-        try:
-            ASSIGNED.get().call(target_compilers.load_compiler, self._topology)
-        except ShardlensError:  # The shared worker will meet the same fault, and tell of it.
-            return False
-        return True
+    try:
+        hand_out()  # Written out here, the loop lets an interrupt slip past the handlers on Python 3.13.
+    except KeyboardInterrupt:
+        pass
+    finally:
+        finished = dict(results)  # A compile that is stopped after this has not failed.
+        with suppress(KeyboardInterrupt):
+            _stop(threads, interrupted=len(finished) < len(makers))
+        show(len(finished), "\n")
+    return finished
 
-    def free_worker(self, timeout: float) -> Worker | None:
-        try:
-            return self._free.get(timeout=timeout)
-        except queue.Empty:
-            return None
 
-    def give_back(self, worker: Worker) -> None:
-        self._free.put(worker)
-
-    def submit(self, worker: Worker, job: Callable[[], None]) -> None:
-        def run() -> bool:
-            job()
-            return True
-
-        self._start(worker, run)
-
-    def _start(self, worker: Worker, job: Callable[[], bool]) -> None:
-        def run() -> None:
-            ASSIGNED.set(worker)
-            QUIET.set(True)
-            if job():
-                self._free.put(worker)
-
-        thread = threading.Thread(target=run, name="shardlens sweep", daemon=True)
-        self._busy[worker] = thread
-        thread.start()
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        """Ends the extra workers, and after an interrupt whatever is being compiled."""
-        for worker, thread in self._busy.items():
-            while thread.is_alive():
-                if error or worker is not WORKER:
-                    worker.stop()
-                thread.join(0.1)
-            if worker is not WORKER:
+def _stop(threads: dict[Worker, threading.Thread], *, interrupted: bool) -> None:
+    """End the extra workers, and after an interrupt whatever is being compiled."""
+    for worker, thread in threads.items():
+        while thread.is_alive():
+            if interrupted or worker is not WORKER:
                 worker.stop()
+            thread.join(0.1)
+        if worker is not WORKER:
+            worker.stop()
