@@ -1,12 +1,12 @@
 """The time of a collective on a machine's links, after "How to Scale Your Model", chapters 3 and 12."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from shardlens.analysis.time.links import Route, Run, route_of
-from shardlens.model.chips import Chip
+from shardlens.model.chips import Chip, Reached
 from shardlens.model.hlo.operations import PAIRWISE
 from shardlens.model.mesh import Groups
 from shardlens.model.report.cost import CollectiveCost
@@ -15,10 +15,17 @@ from shardlens.model.topology import HOP_SECONDS, Level, Topology
 
 
 class _Leg(NamedTuple):
-    """Seconds on one level of links."""
+    """Seconds on one level of links, or on all that a collective uses."""
 
     latency: float
     transfer: float
+
+    def at_peak(self) -> tuple[float, str]:
+        return max(self), "latency" if self.latency > self.transfer else "bandwidth"
+
+    def expected(self, reached: Reached) -> float:
+        """Measured times are close to a sum: a fixed start, the hops, and the bytes at a share of the links' peak."""
+        return reached.collective_start + self.latency + self.transfer / reached.links if any(self) else 0.0
 
 
 def collective_seconds(kind: str, whole_bytes: float, runs: Sequence[Run], chip: Chip) -> tuple[float, str]:
@@ -27,18 +34,15 @@ def collective_seconds(kind: str, whole_bytes: float, runs: Sequence[Run], chip:
     `whole_bytes` is the gathered size of the array within one group. For a permute it is what one device sends, and
     `runs` is its longest path, or empty for a neighbour.
     """
-    return _together(kind, [_within(kind, whole_bytes, runs, chip)])
+    return _together(kind, [_within(kind, whole_bytes, runs, chip)]).at_peak()
 
 
 def route_seconds(kind: str, whole_bytes: float, route: Route, topology: Topology) -> tuple[float, str]:
-    """The time of one collective over groups that lie anywhere, and what bounds it.
-
-    The levels work at once, so the slowest sets the pace.
-    """
-    return _together(kind, _legs(kind, whole_bytes, route, topology))
+    """The time of one collective over groups that lie anywhere, and what bounds it."""
+    return _on_route(kind, whole_bytes, route, topology).at_peak()
 
 
-def _legs(kind: str, whole_bytes: float, route: Route, topology: Topology) -> list[_Leg]:
+def _on_route(kind: str, whole_bytes: float, route: Route, topology: Topology) -> _Leg:
     legs = []
     if route.between_chips:
         # Of an all-to-all, only the pieces that both start and end in this slice or node count here.
@@ -49,23 +53,13 @@ def _legs(kind: str, whole_bytes: float, route: Route, topology: Topology) -> li
         legs.append(_Leg(level.latency, whole_bytes / parts / level.bandwidth))
     if route.between_domains:
         legs.append(_between(kind, whole_bytes, route, topology.levels[-1], topology.domain_size))
-    return legs
+    return _together(kind, legs)
 
 
-def _whole(kind: str, legs: Sequence[_Leg]) -> _Leg:
+def _together(kind: str, legs: Sequence[_Leg]) -> _Leg:
+    """The levels work at once, so the slowest sets the pace."""
     passes = 2 if kind == "all-reduce" else 1
     return _Leg(passes * sum(leg.latency for leg in legs), passes * max((leg.transfer for leg in legs), default=0.0))
-
-
-def _together(kind: str, legs: Sequence[_Leg]) -> tuple[float, str]:
-    latency, transfer = _whole(kind, legs)
-    return max(latency, transfer), "latency" if latency > transfer else "bandwidth"
-
-
-def _expected(kind: str, legs: Sequence[_Leg], chip: Chip) -> float:
-    """Measured times are close to a sum: a fixed start, the hops, and the bytes at a share of the links' peak."""
-    latency, transfer = _whole(kind, legs)
-    return chip.reached.collective_start + latency + transfer / chip.reached.links if latency or transfer else 0.0
 
 
 def _within(kind: str, whole_bytes: float, runs: Sequence[Run], chip: Chip) -> _Leg:
@@ -99,31 +93,26 @@ def _between(kind: str, whole_bytes: float, route: Route, level: Level, domain_s
     return _Leg(math.ceil(math.log2(route.domains)) * level.latency, elsewhere / (route.fewest * share))
 
 
-def routes_of(program: ProgramSummary, topology: Topology) -> list[Route]:
-    places = _places(program, topology)
+def routed_costs(program: ProgramSummary, topology: Topology) -> Iterator[tuple[CollectiveCost, Route]]:
+    """The time of each of the program's collectives, and the links that it uses."""
+    # A mesh of real devices need not count through one slice after another. `places` renumbers it so that it does.
+    members = program.domains.members if program.domains else ()
+    order = [position for domain in members for position in domain] if len(members) == topology.domains else []
+    places = {position: place for place, position in enumerate(order)} if order != sorted(order) else None
 
     @cache
-    def route(groups: Groups | None, pairs: bool, sizes: tuple[int, ...] | None) -> Route:
+    def cached_route(groups: Groups | None, pairs: bool, sizes: tuple[int, ...] | None) -> Route:
         if places and groups:
             groups, sizes = tuple(tuple(places.get(position, -1) for position in group) for group in groups), None
         return route_of(groups, pairs, sizes, topology)
 
-    routes = []
     for collective in program.collectives:
         mesh = program.meshes[0] if program.meshes else collective.mesh
-        routes.append(route(collective.groups, collective.kind in PAIRWISE, mesh.sizes if mesh else None))
-    return routes
+        route = cached_route(collective.groups, collective.kind in PAIRWISE, mesh.sizes if mesh else None)
+        yield _cost(collective, route, topology), route
 
 
-def _places(program: ProgramSummary, topology: Topology) -> dict[int, int] | None:
-    """Where a mesh of real devices does not count through one slice after another, each position's place if it did."""
-    if program.domains is None or len(program.domains.members) != topology.domains:
-        return None
-    order = [position for members in program.domains.members for position in members]
-    return None if order == sorted(order) else {position: place for place, position in enumerate(order)}
-
-
-def cost_of(collective: Collective, route: Route, topology: Topology) -> CollectiveCost:
+def _cost(collective: Collective, route: Route, topology: Topology) -> CollectiveCost:
     kind, devices, sent = collective.kind, collective.group_size, collective.sent_bytes
     link = route.link(topology)
     if sent is None or (devices is None and kind not in PAIRWISE) or (topology.domains > 1 and not route.known):
@@ -135,5 +124,5 @@ def cost_of(collective: Collective, route: Route, topology: Topology) -> Collect
     else:
         whole = (collective.result_bytes if kind == "all-gather" else collective.operand_bytes) or 0
         whole *= devices if kind == "all-to-all" else 1
-    legs = _legs(kind, whole, route, topology)
-    return CollectiveCost(collective, *_together(kind, legs), link=link, expected=_expected(kind, legs, topology.chip))
+    time = _on_route(kind, whole, route, topology)
+    return CollectiveCost(collective, *time.at_peak(), link=link, expected=time.expected(topology.chip.reached))

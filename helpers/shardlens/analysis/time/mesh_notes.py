@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shardlens.analysis.time.arrangement import splits_a_dimension
-from shardlens.analysis.time.communication import cost_of, routes_of
+from shardlens.analysis.time.communication import routed_costs
 from shardlens.model.mesh import Mesh
 from shardlens.model.report.program import ProgramSummary
 from shardlens.model.topology import Topology
@@ -53,9 +53,9 @@ def _slow_axis(program: ProgramSummary, mesh: Mesh, topology: Topology) -> str |
         return None
     sent: Counter[str] = Counter()
     crossing: set[str] = set()
-    for collective, route in zip(program.collectives, routes_of(program, topology), strict=True):
-        for axis in collective.axes or ():
-            sent[axis] += (collective.sent_bytes or 0) * _runs(collective.count)
+    for cost, route in routed_costs(program, topology):
+        for axis in cost.collective.axes or ():
+            sent[axis] += (cost.collective.sent_bytes or 0) * _runs(cost.collective.count)
             if route.between_domains:
                 crossing.add(axis)
     busiest = max(mesh.axes, key=sent.__getitem__)
@@ -82,8 +82,7 @@ def _runs(count: int | None) -> int:
 
 
 def _communication(program: ProgramSummary, topology: Topology) -> float:
-    routed = zip(program.collectives, routes_of(program, topology), strict=True)
-    return sum((cost_of(c, route, topology).seconds or 0) * _runs(c.count) for c, route in routed)
+    return sum((cost.seconds or 0) * _runs(cost.collective.count) for cost, _ in routed_costs(program, topology))
 
 
 def _reordered(program: ProgramSummary, mesh: Mesh, order: Sequence[str]) -> ProgramSummary:

@@ -30,29 +30,15 @@ class Busy(NamedTuple):
     from_host: float = 0
 
 
-class RoughTimer:
-    """Takes every matmul for one in bfloat16, and all at peak rates. That is enough to choose a schedule."""
-
-    reached = PEAK
-
-    def __init__(self, calls: CallGraph, topology: Topology) -> None:
-        self.calls, self.topology, self.hbm = calls, topology, Hbm(topology.is_gpu)
-        self._known: Known = {}
-
-    def busy(self, instruction: Instruction) -> Busy:
-        matmuls = (flops_of(instruction, self.calls, self._known) or 0) / self.topology.flops
-        return Busy(matmuls, self.hbm.traffic(instruction) / self.topology.hbm_bandwidth)
-
-
-class Timer(RoughTimer):
+class Timer:
     """Times each dtype at its own rate, and each part of the chip at the share of its peak that `reached` gives."""
 
     def __init__(
         self, calls: CallGraph, topology: Topology, reached: Reached = PEAK, like: "Timer | None" = None
     ) -> None:
         """`like` is a timer of the same program, whose counts of bytes are used again."""
-        super().__init__(calls, topology)
-        self.reached = reached
+        self.calls, self.topology, self.reached, self.hbm = calls, topology, reached, Hbm(topology.is_gpu)
+        self._known: Known = {}
         self._bytes: dict[Instruction, tuple[float, int, int]] = like._bytes if like else {}
 
     def busy(self, instruction: Instruction) -> Busy:
@@ -69,7 +55,7 @@ class Timer(RoughTimer):
         repeats = _xla_repeats(self.calls) if only_repeated else set()
 
         def weight(matmul: Instruction) -> float:
-            if not only_repeated or "rematted_computation" in matmul.attributes or _is_in(matmul, repeats):
+            if not only_repeated or "rematted_computation" in matmul.attributes or matmul in repeats:
                 return self._weight(matmul)
             attention = attention_flops(matmul) if is_flash_attention(matmul) else None
             return self._weight(matmul) * attention.repeated / attention.total if attention and attention.total else 0
@@ -80,11 +66,19 @@ class Timer(RoughTimer):
     def _weight(self, matmul: Instruction) -> float:
         """How many times as long it takes as a bfloat16 matmul of as many FLOPs at the peak."""
         if matmul.opcode != "custom-call" or _LIBRARY_MATMUL.search(matmul.attributes):
-            return 1 / (speed_of(matmul, self.topology.chip) * self.reached.matmul)
+            return 1 / (_speed(matmul, self.topology.chip) * self.reached.matmul)
         return 1 / (self.reached.matmul if is_ragged_kernel(matmul) else self.reached.attention)
 
 
-def speed_of(matmul: Instruction, chip: Chip) -> float:
+class RoughTimer(Timer):
+    """Takes every matmul for one in bfloat16, and all at peak rates. That is enough to choose a schedule."""
+
+    def busy(self, instruction: Instruction) -> Busy:
+        matmuls = (flops_of(instruction, self.calls, self._known) or 0) / self.topology.flops
+        return Busy(matmuls, self.hbm.traffic(instruction) / self.topology.hbm_bandwidth)
+
+
+def _speed(matmul: Instruction, chip: Chip) -> float:
     """Its peak rate as a multiple of bfloat16's. The slower of its operands' dtypes sets it."""
     if algorithm := _ALGORITHM.search(matmul.attributes):
         named, passes = algorithm[1].lower(), int(algorithm[2] or 1) or 1
@@ -115,9 +109,14 @@ def _element(operand: Instruction) -> str:
 
 
 def _xla_repeats(calls: CallGraph) -> set[Instruction]:
-    """What XLA computes again to save memory. It marks each copy's name, and may drop the original."""
-    repeats = set()
-    for computation in calls.graph.computations:
+    """What XLA computes again to save memory, and all within such a fusion.
+
+    It marks each copy's name, and may drop the original.
+    """
+    repeats: set[Instruction] = set()
+    for computation in reversed(calls.graph.computations):  # Callers first.
+        if any(caller.opcode == "fusion" and caller in repeats for caller in computation.callers[:1]):
+            repeats.update(computation.steps)
         seen = set()
         for instruction in computation.steps:
             name, marked, _ = instruction.name.partition(".remat")
@@ -125,15 +124,3 @@ def _xla_repeats(calls: CallGraph) -> set[Instruction]:
                 repeats.add(instruction)
             seen.add(name)
     return repeats
-
-
-def _is_in(instruction: Instruction, found: set[Instruction]) -> bool:
-    """Whether it is among `found`, or a fusion around it is."""
-    for _ in range(_FURTHEST if found else 0):
-        if instruction in found:
-            return True
-        callers = instruction.parent.callers
-        if not callers or callers[0].opcode != "fusion":
-            break
-        instruction = callers[0]
-    return False

@@ -1,15 +1,16 @@
 """Join a trace's events to a program's collectives."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from shardlens.analysis.time.gpu_calls import entry_steps, split_into_calls
+from shardlens.analysis.graph.calls import CallGraph
 from shardlens.analysis.time.schedule import awaiter, issuer
 from shardlens.analysis.traffic.program_summary import Analysis
 from shardlens.analysis.traffic.transfers import done_of
-from shardlens.model.hlo.graph import Computation, Instruction
+from shardlens.model.hlo.graph import Instruction
 from shardlens.model.hlo.shapes import leaves, parse_shape
-from shardlens.model.report.profile import CollectiveTime, MeasuredTimes, Recorded
+from shardlens.model.report.profile import CollectiveTime, MeasuredTimes, Recorded, TracedKernel
 from shardlens.model.report.program import ProgramSummary
 from shardlens.model.units import plural
 
@@ -30,15 +31,16 @@ _IN_GRAPHS = (
 _GRAPH = "command_buffer"
 
 
-def _instructions(analysis: Analysis) -> Iterator[Instruction]:
-    """All that run, but for those that a reduction combines with."""
-    pending: list[Computation] = list(analysis.calls.roots)
-    seen = set(pending)
-    while pending:
-        for instruction in pending.pop().instructions:
-            yield instruction
-            pending += (callee for callee in instruction.callees if callee not in seen)
-            seen.update(instruction.callees)
+def _instructions(analysis: Analysis) -> dict[Instruction, Instruction]:
+    """All that run, in the schedule's order, each with the entry's instruction that holds it."""
+    found: dict[Instruction, Instruction] = {}
+    for step in (step for root in analysis.calls.roots for step in root.instructions):
+        pending = [step]
+        while pending:
+            if (instruction := pending.pop()) not in found:
+                found[instruction] = step
+                pending += (inner for callee in instruction.callees for inner in callee.instructions)
+    return found
 
 
 def _fingerprint(analysis: Analysis) -> tuple:
@@ -67,9 +69,9 @@ def join(program: ProgramSummary, traced: Analysis, recorded: Recorded) -> Measu
 
     `traced` is the same program under the names that it has in the trace, where their numbers may differ.
     """
-    steps = entry_steps(traced.calls) if recorded.kernels else {}
+    steps = {inner.name: step for inner, step in _instructions(traced).items()} if recorded.kernels else {}
     for device, kernels in recorded.kernels.items():
-        for number, call in enumerate(split_into_calls(kernels, steps, traced.calls)):
+        for number, call in enumerate(_gpu_calls(kernels, steps, traced.calls)):
             recorded.extend_call(device, number, min(k.start for k in call), max(k.end for k in call))
     samples = len(recorded.calls)
     runs: Counter[Instruction] = Counter()  # Several calls may lead to one instruction.
@@ -101,3 +103,39 @@ def join(program: ProgramSummary, traced: Analysis, recorded: Recorded) -> Measu
         )
     seconds = sum(end - start for start, end in recorded.calls.values()) / samples
     return MeasuredTimes(program.name, seconds, tuple(times), round(samples / devices), devices, tuple(notes))
+
+
+def _gpu_calls(
+    kernels: Sequence[TracedKernel], steps: dict[str, Instruction], calls: CallGraph
+) -> Iterator[list[TracedKernel]]:
+    """Divide one GPU's kernels into calls. `steps` has the entry's instruction that holds each name.
+
+    The trace does not say where a call ends. But kernels are launched in the order of the schedule, so the next call
+    begins where that order starts again.
+    """
+    kernels = sorted(kernels, key=lambda kernel: (kernel.launch or 0, kernel.start))
+    names = dict.fromkeys(kernel.instruction for kernel in kernels)
+    held_by = {name: steps[name].name if name in steps else name for name in names}
+    # A CUDA graph may have a name that is in no schedule. Then the order is that of the first call.
+    schedule = [step.name for step in steps.values()] if names.keys() <= steps.keys() else list(held_by.values())
+    places = {name: place for place, name in enumerate(dict.fromkeys(schedule))}
+    if len(set(held_by.values())) == 1:  # The program is one instruction or one loop, so count how often it repeats.
+        repeats = math.gcd(*Counter((kernel.instruction, kernel.name) for kernel in kernels).values())
+        step = steps.get(kernels[0].instruction)
+        each = (calls.trips(step) or repeats) if step and step.opcode == "while" else 1
+        length = len(kernels) // max(repeats // each, 1)
+        yield from (kernels[start : start + length] for start in range(0, len(kernels), length))
+        return
+    call: list[TracedKernel] = []
+    on_stream: dict[str, int] = {}
+    busy_until = 0.0
+    for kernel in kernels:
+        place = places[held_by[kernel.instruction]]
+        # Streams run side by side, so a kernel is held to another stream's order only after all have ended.
+        reached = max(on_stream.values(), default=0) if kernel.start >= busy_until else on_stream.get(kernel.stream, 0)
+        if place < reached and (kernel.launch is None or kernel.launch != call[-1].launch):
+            yield call
+            call, on_stream = [], {}
+        call.append(kernel)
+        on_stream[kernel.stream], busy_until = place, max(busy_until, kernel.end)
+    yield call

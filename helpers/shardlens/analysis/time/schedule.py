@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardlens.analysis.time.operation_time import Busy, RoughTimer
+from shardlens.analysis.time.operation_time import Busy, Timer
 from shardlens.analysis.traffic.transfers import Transfer
 from shardlens.model.hlo.graph import Computation, Instruction
 from shardlens.model.report.cost import Schedule, TimeSpan
@@ -63,8 +63,8 @@ def awaiter(transfer: Transfer) -> Instruction | None:
 class Player:
     """Plays computations, with the time of each instruction from `timer` and of each collective from `sends`."""
 
-    def __init__(self, timer: RoughTimer, sends: Sequence[Send] = ()) -> None:
-        self.timer, self.calls, self.topology = timer, timer.calls, timer.topology
+    def __init__(self, timer: Timer, sends: Sequence[Send] = ()) -> None:
+        self.timer, self.calls = timer, timer.calls
         self.endless = False
         """Whether it has met a loop of unknown length."""
         self.sends: dict[Instruction, dict[Instruction, Send]] = defaultdict(dict)

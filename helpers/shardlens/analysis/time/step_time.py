@@ -1,27 +1,19 @@
 """The estimated time of a whole program: its collectives, its operations, and how they overlap."""
 
-import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
+from shardlens.analysis.graph import kernel_work
 from shardlens.analysis.graph.dataflow import HloValue
-from shardlens.analysis.graph.kernel_work import (
-    has_unknown_work,
-    has_varying_lengths,
-    is_flash_attention,
-    is_ragged_kernel,
-    kernel_name,
-)
 from shardlens.analysis.memory.provenance import BufferProducer, Provenance
-from shardlens.analysis.time.communication import cost_of, routes_of
+from shardlens.analysis.time.communication import routed_costs
 from shardlens.analysis.time.links import Route
 from shardlens.analysis.time.mesh_notes import mesh_notes
 from shardlens.analysis.time.operation_time import Timer
 from shardlens.analysis.time.schedule import Played, Player, Send
 from shardlens.analysis.traffic.program_summary import Analysis
 from shardlens.model.hlo.graph import Instruction
-from shardlens.model.hlo.origin import Origin
 from shardlens.model.report.cost import CostEstimate, Schedule, Work
 from shardlens.model.report.program import ProgramSummary
 from shardlens.model.report.sites import any_layer, callers_of, common_scope
@@ -29,17 +21,16 @@ from shardlens.model.topology import Topology
 
 
 def estimate(program: ProgramSummary, analysis: Analysis | None, topology: Topology) -> CostEstimate:
-    routes = routes_of(program, topology)
-    costs = tuple(cost_of(c, route, topology) for c, route in zip(program.collectives, routes, strict=True))
-    timer = Timer(analysis.calls, topology) if analysis and analysis.is_whole else None
-    notes = _notes(program, analysis, topology) + mesh_notes(program, topology)
-    cost = CostEstimate(
-        topology, costs, timer.matmuls() if timer else None, notes, unknown_kernels=_unknown_kernels(analysis)
-    )
-    return _scheduled(cost, analysis, routes, timer) if analysis and timer else cost
+    """Estimate the time of one call. Without a whole graph in `analysis`, only the collectives have a time."""
+    routed = list(routed_costs(program, topology))
+    steps = [i for computation in analysis.graph.computations for i in computation.steps] if analysis else []
+    notes = _notes(program, steps, topology) + mesh_notes(program, topology)
+    kernels = tuple(dict.fromkeys(kernel_work.kernel_name(i) for i in steps if kernel_work.has_unknown_work(i)))
+    cost = CostEstimate(topology, tuple(each for each, _ in routed), None, notes, unknown_kernels=kernels)
+    return _scheduled(cost, analysis, [route for _, route in routed]) if analysis and analysis.is_whole else cost
 
 
-def _scheduled(cost: CostEstimate, analysis: Analysis, routes: Sequence[Route], at_peak: Timer) -> CostEstimate:
+def _scheduled(cost: CostEstimate, analysis: Analysis, routes: Sequence[Route]) -> CostEstimate:
     """`cost` with what only the schedule can tell. It is played twice: at peak rates, and at those that chips reach."""
 
     def play(timer: Timer, seconds: Iterable[float | None]) -> tuple[Played, bool]:
@@ -48,27 +39,28 @@ def _scheduled(cost: CostEstimate, analysis: Analysis, routes: Sequence[Route], 
         assert analysis.graph.entry
         return player.play(analysis.graph.entry), player.endless
 
-    topology = cost.topology
+    topology, at_peak = cost.topology, Timer(analysis.calls, cost.topology)
+    cost = replace(cost, compute=at_peak.matmuls())
     ideal, endless = play(at_peak, (c.seconds for c in cost.collectives))
     if endless:
-        return dataclasses.replace(cost, notes=(*cost.notes, "A loop's number of iterations is unknown until it runs."))
+        return replace(cost, notes=(*cost.notes, "A loop's number of iterations is unknown until it runs."))
     if at_peak.hbm.unknown:
-        return dataclasses.replace(cost, notes=(*cost.notes, "The size of an array is unknown."))
-    cost = dataclasses.replace(cost, memory=ideal.memory, host=max(ideal.to_host, ideal.from_host))
+        return replace(cost, notes=(*cost.notes, "The size of an array is unknown."))
+    cost = replace(cost, memory=ideal.memory, host=max(ideal.to_host, ideal.from_host))
     if cost.compute is None or cost.communication is None:
         return cost
     timer = Timer(analysis.calls, topology, topology.chip.reached, like=at_peak)
     expected, _ = play(timer, (c.expected for c in cost.collectives))
     exposed, waiting = _waits(ideal, analysis), _waits(expected, analysis)
     waits = zip(cost.collectives, exposed, waiting, strict=True)
-    return dataclasses.replace(
+    return replace(
         cost,
-        collectives=tuple(dataclasses.replace(c, exposed=least, waiting=likely) for c, least, likely in waits),
+        collectives=tuple(replace(c, exposed=least, waiting=likely) for c, least, likely in waits),
         exposed=min(sum(exposed), cost.communication),
         waiting=sum(waiting),
         links=ideal.linked,
         recomputed=at_peak.matmuls(only_repeated=True) or 0,
-        operations=_operations(expected, ideal, analysis),
+        operations=_added_up(list(_work(expected, ideal, analysis))),
         ideal=ideal.seconds,
         schedule=Schedule(expected.seconds, tuple(expected.spans)),
     )
@@ -83,26 +75,14 @@ def _waits(played: Played, analysis: Analysis) -> list[float]:
     return [played.waits[s.instruction] * s.count / runs[s.instruction] if s.count else 0.0 for s in sites]
 
 
-class _Spent(NamedTuple):
-    """What one instruction takes, and whose it is."""
+def _work(expected: Played, ideal: Played, analysis: Analysis) -> Iterator[Work]:
+    """What each instruction takes, with its whole stack as `callers`.
 
-    seconds: float
-    ideal: float
-    bound: str
-    operation: str
-    origin: Origin
-    argument: str
-
-
-def _spent(expected: Played, ideal: Played, analysis: Analysis) -> Iterator[_Spent]:
-    """A copy that the compiler adds has the line that makes its array, or that reads it."""
+    A copy that the compiler adds has the line that makes its array, or that reads it.
+    """
     graph, provenance = analysis.graph, Provenance(analysis.graph, analysis.calls.flow)
-    bounds = {instruction: bound for played in (ideal, expected) for instruction, bound in played.work}
-    times: dict[Instruction, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for number, played in enumerate((expected, ideal)):
-        for (instruction, _), seconds in played.work.items():
-            times[instruction][number] += seconds
-    for instruction, bound in bounds.items():
+    seconds, at_peak = ({i: time for (i, _), time in played.work.items()} for played in (expected, ideal))
+    for instruction, bound in dict([*ideal.work, *expected.work]).items():
         origin = graph.origin(instruction)
         maker = BufferProducer(origin, origin.function, "")
         if not (origin.source and origin.is_operation) or instruction.opcode == "copy":
@@ -110,32 +90,30 @@ def _spent(expected: Played, ideal: Played, analysis: Analysis) -> Iterator[_Spe
         operation = maker.operation
         if instruction.opcode in ("copy", "copy-start", "slice-start") or (maker.argument and not operation):
             operation = "copy"
-        elif is_flash_attention(instruction):  # JAX names it after the way that it is sharded.
+        elif kernel_work.is_flash_attention(instruction):  # JAX names it after the way that it is sharded.
             operation = "dot_product_attention"
         elif bound == "compute" and operation == "transpose":  # Folded into a matmul, which took its metadata.
             operation = "dot_general"
-        seconds, at_peak = times[instruction]
-        yield _Spent(seconds, at_peak, bound, operation, maker.reader or maker.origin, maker.argument)
+        place = maker.reader or maker.origin
+        likely, least = seconds.get(instruction, 0.0), at_peak.get(instruction, 0.0)
+        yield Work(likely, bound, operation, place.source, place.scope, maker.argument, least, place.stack)
 
 
-def _operations(expected: Played, ideal: Played, analysis: Analysis) -> tuple[Work, ...]:
+def _added_up(work: Sequence[Work]) -> tuple[Work, ...]:
     """Like layers are added up, and the uses of one line are told apart by their callers and scopes."""
-    spent = list(_spent(expected, ideal, analysis))
-    callers = callers_of(each.origin.stack for each in spent)
-    alike: dict[tuple, list[_Spent]] = defaultdict(list)
-    for each, frames in zip(spent, callers, strict=True):
-        origin = each.origin
-        key = each.bound, each.operation, origin.source, frames, any_layer(origin.scope), any_layer(each.argument)
+    alike: dict[tuple, list[Work]] = defaultdict(list)
+    for each, callers in zip(work, callers_of(each.callers for each in work), strict=True):
+        key = callers, each.bound, each.operation, each.source, any_layer(each.scope), any_layer(each.argument)
         alike[key].append(each)
     found = []
-    for (bound, operation, source, frames, *_), items in alike.items():
-        seconds, at_peak = sum(each.seconds for each in items), sum(each.ideal for each in items)
-        scope = common_scope({each.origin.scope for each in items})
-        found.append(Work(seconds, bound, operation, source, scope, items[0].argument, at_peak, frames))
-    return tuple(sorted(found, key=lambda work: -work.seconds))
+    for (callers, *_), items in alike.items():
+        seconds, ideal = sum(each.seconds for each in items), sum(each.ideal for each in items)
+        scope = common_scope({each.scope for each in items})
+        found.append(replace(items[0], seconds=seconds, ideal=ideal, scope=scope, callers=callers))
+    return tuple(sorted(found, key=lambda each: -each.seconds))
 
 
-def _notes(program: ProgramSummary, analysis: Analysis | None, topology: Topology) -> tuple[str, ...]:
+def _notes(program: ProgramSummary, steps: Sequence[Instruction], topology: Topology) -> tuple[str, ...]:
     notes = []
     platform = "gpu" if topology.is_gpu else "tpu"
     if program.platform != platform:
@@ -149,16 +127,11 @@ def _notes(program: ProgramSummary, analysis: Analysis | None, topology: Topolog
         notes.append("Communication counts every branch of a conditional, and the step only the slowest.")
     if any(c.kind == "ragged-all-to-all" for c in program.collectives):
         notes.append("A ragged all-to-all is timed with even loads that fill the smaller of its two buffers.")
-    steps = [i for computation in analysis.graph.computations for i in computation.steps] if analysis else []
-    if any(is_ragged_kernel(i) or (i.opcode == "fusion" and '"is_ragged_dot":true' in i.attributes) for i in steps):
+    ragged_fusions = (i for i in steps if i.opcode == "fusion" and '"is_ragged_dot":true' in i.attributes)
+    if any(map(kernel_work.is_ragged_kernel, steps)) or any(ragged_fusions):
         notes.append("A ragged matmul is taken to read the weights of every group, and to use each row once.")
-    if any(is_flash_attention(i) and has_varying_lengths(i) for i in steps):
+    if any(kernel_work.is_flash_attention(i) and kernel_work.has_varying_lengths(i) for i in steps):
         notes.append("Attention over padded, packed or paged sequences is timed as if each were of the full length.")
     if program.kernels:
         notes.append("What custom kernels send is not counted.")
     return tuple(notes)
-
-
-def _unknown_kernels(analysis: Analysis | None) -> tuple[str, ...]:
-    steps = (i for computation in analysis.graph.computations for i in computation.steps) if analysis else ()
-    return tuple(dict.fromkeys(kernel_name(i) for i in steps if has_unknown_work(i)))

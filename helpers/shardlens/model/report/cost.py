@@ -27,7 +27,7 @@ class Schedule:
 
     seconds: float
     spans: tuple[TimeSpan, ...]
-    trips: int = 1
+    iterations: int = 1
 
 
 @dataclass(frozen=True)

@@ -35,16 +35,13 @@ def left_out(cost: CostEstimate) -> str:
 
 
 def verdict(cost: CostEstimate) -> str:
-    return f"{_time_and_bound(cost)} {left_out(cost)}".rstrip()
-
-
-def _time_and_bound(cost: CostEstimate) -> str:
+    """The step's time and what bounds it, in a sentence or two."""
     bound = f"is bound by {cost.bound}" if cost.bound else "what bounds it is unknown"
     if cost.seconds is None:
-        return f"The step's time is unknown, and {'it ' if cost.bound else ''}{bound}."
+        return f"The step's time is unknown, and {'it ' if cost.bound else ''}{bound}. {left_out(cost)}".rstrip()
     mfu = f", at an MFU of {percent(cost.mfu)}" if cost.compute else ""
     expected, ideal = format_seconds(cost.seconds), format_seconds(cost.ideal)
-    return f"Expect {expected}{mfu}. At peak rates the step takes {ideal}, and {bound}."
+    return f"Expect {expected}{mfu}. At peak rates the step takes {ideal}, and {bound}. {left_out(cost)}".rstrip()
 
 
 def parts(cost: CostEstimate) -> str:
@@ -72,21 +69,20 @@ def _by_link(cost: CostEstimate) -> str:
     )
 
 
-def operations_table(cost: CostEstimate, step: float) -> Table:
+def _operations_table(cost: CostEstimate, step: float) -> Table:
+    def row(seconds: float, ideal: float | None, *cells: str) -> Row:
+        return Row([format_seconds(seconds), percent(seconds / step), format_seconds(ideal), *cells])
+
     rows = []
     for work in (work for work in cost.operations[:MOST_OPERATIONS] if work.seconds >= step / 100):
         what = work.operation + (f" of {shortened(work.argument)}" if work.argument else "")
         use = context(Site(work.source, work.callers, shortened(work.scope)))
         where = ", ".join(filter(None, [str(work.source or ""), use]))
-        times = [format_seconds(work.seconds), percent(work.seconds / step), format_seconds(work.ideal)]
-        rows.append(Row([*times, work.bound, what or "unknown", where or "unknown"]))
+        rows.append(row(work.seconds, work.ideal, work.bound, what or "unknown", where or "unknown"))
     if rest := cost.operations[len(rows) :]:
-        seconds, ideal = sum(work.seconds for work in rest), sum(work.ideal for work in rest)
-        times = [format_seconds(seconds), percent(seconds / step), format_seconds(ideal)]
-        rows.append(Row([*times, "", f"{len(rest):,} more", ""]))
+        rows.append(row(sum(w.seconds for w in rest), sum(w.ideal for w in rest), "", f"{len(rest):,} more", ""))
     if cost.waiting:
-        times = [format_seconds(cost.waiting), percent(cost.waiting / step), format_seconds(cost.exposed)]
-        rows.append(Row([*times, "links", "waiting for collectives", ""]))
+        rows.append(row(cost.waiting, cost.exposed, "links", "waiting for collectives", ""))
     return Table(["expected", "share", "at peak", "set by", "operation", "source"], rows)
 
 
@@ -101,46 +97,37 @@ def rates(cost: CostEstimate) -> str:
     )
 
 
-def cost_blocks(cost: CostEstimate) -> list[Block]:
+def _collectives_table(cost: CostEstimate) -> Table:
+    """Like collectives share a row. Those of unknown time come first, and then the longest waits."""
     alike: dict[tuple, list[CollectiveCost]] = defaultdict(list)
     for item in cost.collectives:
         c = item.collective
         alike[c.kind, c.axes, c.sent_bytes, item.seconds, item.limit, item.link, c.source].append(item)
-    timed = []
+    timed, names_links = [], not cost.topology.is_plain_slice
     for (kind, axes, sent, seconds, limit, link, source), items in alike.items():
-        count = total(item.collective.count for item in items)
-        spent, exposed = sum_of(item.total_seconds for item in items), sum_of(item.exposed for item in items)
+        count, spent = total(item.collective.count for item in items), sum_of(item.total_seconds for item in items)
+        exposed, waiting = sum_of(item.exposed for item in items), sum_of(item.waiting for item in items)
         cells = [kind, axes_text(axes)]
-        if not cost.topology.is_plain_slice:
+        if names_links:
             cells.append(link or ("none" if sent == 0 else "unknown"))
         cells += [format_bytes(sent), format_seconds(seconds), limit or "unknown"]
-        cells += ["unknown" if count is None else f"{count:,}", format_seconds(spent), format_seconds(exposed)]
-        waiting = sum_of(item.waiting for item in items)
-        cells.append(format_seconds(waiting))
+        cells += ["unknown" if count is None else f"{count:,}", *map(format_seconds, (spent, exposed, waiting))]
         timed.append(((spent is not None, -(waiting or 0), -(spent or 0)), Row([*cells, str(source or "unknown")])))
-    rows = [row for _, row in sorted(timed, key=lambda pair: pair[0])]
+    header = ["collective", "axes", "link"] if names_links else ["collective", "axes"]
+    header += ["sends", "at peak", "set by", "count", "total", "exposed", "expected wait", "source"]
+    return Table(header, [row for _, row in sorted(timed, key=lambda pair: pair[0])])
+
+
+def cost_blocks(cost: CostEstimate) -> list[Block]:
     blocks: list[Block] = [Paragraph(verdict(cost), f"Estimate for {cost.topology}, not a measurement.")]
     blocks.append(Paragraph(parts(cost)))
-    if rows:
-        header = [
-            "collective",
-            "axes",
-            "sends",
-            "at peak",
-            "set by",
-            "count",
-            "total",
-            "exposed",
-            "expected wait",
-            "source",
-        ]
-        if not cost.topology.is_plain_slice:
-            header.insert(2, "link")
-        blocks.append(Table(header, rows[:MOST_ROWS]))
+    table = _collectives_table(cost)
+    if rows := table.rows:
+        blocks.append(Table(table.header, rows[:MOST_ROWS]))
     if len(rows) > MOST_ROWS:
         blocks.append(Paragraph(f"Left out: {plural(len(rows) - MOST_ROWS, 'cheaper row')}; .collectives has all."))
     if cost.seconds and any((w.source or w.operation) and w.seconds >= cost.seconds / 100 for w in cost.operations):
-        blocks.append(operations_table(cost, cost.seconds))
+        blocks.append(_operations_table(cost, cost.seconds))
     if cost.seconds is not None:
         blocks.append(Paragraph(rates(cost)))
     return blocks + [Paragraph(note, "Note:") for note in cost.notes]

@@ -27,7 +27,7 @@ _LINKS = {False: ("collective", palette.FORWARD), True: ("collective of the back
 def _flat(schedule: Schedule, start: float = 0) -> Iterator[TimeSpan]:
     """Its spans, with whatever runs only once opened."""
     for span in schedule.spans:
-        if span.inner and span.inner.trips == 1:
+        if span.inner and span.inner.iterations == 1:
             yield from _flat(span.inner, start + span.start)
         else:
             yield replace(span, start=start + span.start, end=start + span.end)
@@ -38,7 +38,7 @@ def _shares(schedule: Schedule) -> Counter[str]:
     shares: Counter[str] = Counter()
     for span in schedule.spans:
         if span.inner:
-            shares.update({kind: span.inner.trips * seconds for kind, seconds in _shares(span.inner).items()})
+            shares.update({kind: span.inner.iterations * seconds for kind, seconds in _shares(span.inner).items()})
         elif span.kind in _CHIP:
             shares.update({span.kind: span.end - span.start})
     return shares
@@ -49,7 +49,7 @@ def _loops(schedule: Schedule, runs: int = 1) -> Iterator[tuple[float, Schedule]
     for span in _flat(schedule):
         if span.inner:
             yield runs * (span.end - span.start), span.inner
-            yield from _loops(span.inner, runs * span.inner.trips)
+            yield from _loops(span.inner, runs * span.inner.iterations)
 
 
 def _label(canvas: Canvas, box: Box, colour: str, *choices: str) -> None:
@@ -115,7 +115,7 @@ def _lanes(cost: CostEstimate, schedule: Schedule, letters: dict[int, str]) -> C
             canvas.box(box, fill=palette.PAPER, stroke=palette.MUTED)
             letter = letters.get(id(span.inner.spans), "")
             name = f"loop {letter}".strip()
-            _label(canvas, box, palette.INK, f"{name}, {plural(span.inner.trips, 'iteration')}", name, letter)
+            _label(canvas, box, palette.INK, f"{name}, {plural(span.inner.iterations, 'iteration')}", name, letter)
     for tick, align in enumerate(("left", "centre", "centre", "centre", "right")):
         x, y = left + length * tick / 4, bottom + 2
         canvas.line([(x, y), (x, y + 4)], colour=palette.FAINT)

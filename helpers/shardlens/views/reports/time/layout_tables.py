@@ -37,10 +37,8 @@ def _kinds(layouts: Sequence[LayoutEstimate]) -> set[bool]:
 
 def sweep_title(layouts: Sequence[LayoutEstimate], topology: Topology) -> str:
     kinds = _kinds(layouts)
-    what = (
-        "Estimate" if True not in kinds else "Partly approximate estimate" if False in kinds else "Approximate estimate"
-    )
-    return f"{what} for {topology}, not a measurement"
+    approximate = "Partly approximate estimate" if False in kinds else "Approximate estimate"
+    return f"{approximate if True in kinds else 'Estimate'} for {topology}, not a measurement"
 
 
 def layout_label(layout: LayoutEstimate, layouts: Sequence[LayoutEstimate]) -> str:
@@ -78,11 +76,8 @@ def cause_of(error: Exception | None, memory: MemoryUse | None) -> str | None:
     else:
         text = f"{type(error).__name__}: {said}"
     text = text if len(text) <= 500 else f"{text[:499]}…"
-    return (
-        f"{text.removesuffix('.')}. {_AUTO}"
-        if type(error).__name__ == "ShardingTypeError" or "of type Explicit" in said or "to Auto axes" in said
-        else text
-    )
+    needs_auto = type(error).__name__ == "ShardingTypeError" or "of type Explicit" in said or "to Auto axes" in said
+    return f"{text.removesuffix('.')}. {_AUTO}" if needs_auto else text
 
 
 def verdict(layouts: Sequence[LayoutEstimate]) -> str:
@@ -108,9 +103,8 @@ def verdict(layouts: Sequence[LayoutEstimate]) -> str:
         text += f" {left_out(best.cost)}"
     if best.may_not_fit:
         safe = [f"{each.name}, at {_time(each)}" for each, _ in timed if not each.may_not_fit]
-        text += (
-            f" {best.name} may not fit. The fastest that does is {safe[0]}." if safe else " No layout is sure to fit."
-        )
+        doubt = f"{best.name} may not fit. The fastest that does is {safe[0]}." if safe else "No layout is sure to fit."
+        return f"{text} {doubt}"
     return text
 
 
