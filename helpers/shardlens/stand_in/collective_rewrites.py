@@ -13,19 +13,7 @@ from shardlens.model.hlo.operations import PRODUCTS, RESHAPES, SUMS
 from shardlens.model.hlo.shapes import size
 from shardlens.model.mesh import Groups
 from shardlens.model.topology import Topology
-from shardlens.stand_in.editing import (
-    Module,
-    Replaced,
-    Users,
-    dims_of,
-    element_of,
-    metadata,
-    only_user,
-    settle,
-    shaped,
-    size_of,
-    users_in,
-)
+from shardlens.stand_in.editing import Module, Replaced, Users, dims_of, element_of, metadata, settle, shaped, size_of
 
 Rule = Callable[[Module, Instruction, Users], Replaced | None]
 """Looks at one instruction, and gives the replacements that it makes."""
@@ -64,7 +52,7 @@ def simplify(module: Module) -> None:
 def _apply(module: Module, body: Computation, rule: Rule) -> None:
     """Until nothing changes. Within a round, a rule leaves alone what another application has touched."""
     while True:
-        users, replaced = users_in(body), Replaced()
+        users, replaced = Users(body), Replaced()
         for instruction in body.instructions:
             if instruction not in replaced and replaced.keys().isdisjoint(instruction.operands):
                 replaced |= rule(module, instruction, users) or {}
@@ -89,7 +77,7 @@ def all_reduce_folder(module: Module, second: Instruction, users: Users) -> Repl
     """AllReduceFolder: an all-reduce over one axis and then another over a second are one over both."""
     outer = _groups(module, second, "all-reduce")
     inner = outer and _groups(module, first := second.operands[0], "all-reduce")
-    if not (outer and inner and only_user(first, users)) or module.reduction(first) != module.reduction(second):
+    if not (outer and inner and users.only(first)) or module.reduction(first) != module.reduction(second):
         return None
     home = {device: group for group in inner for device in group}
     groups = tuple(sorted({tuple(sorted(each for device in group for each in home[device])) for group in outer}))
@@ -134,7 +122,7 @@ def _back_to_a_sum(module: Module, start: Instruction, users: Users) -> list[Ins
     while chain[-1].opcode in _LINEAR and not element_of(chain[-1]).startswith(("s", "u", "pred")):
         chain.append(chain[-1].operands[0])
     is_sum = _groups(module, chain[-1], *SUMS) and module.reduction(chain[-1]) == "add"
-    return chain if is_sum and all(only_user(each, users) for each in chain) else []
+    return chain if is_sum and all(users.only(each) for each in chain) else []
 
 
 def while_loop_all_reduce_code_motion(module: Module, loop: Instruction) -> None:
@@ -143,13 +131,13 @@ def while_loop_all_reduce_code_motion(module: Module, loop: Instruction) -> None
     state, start = body.root, loop.operands[0]
     if not (state and state.opcode == start.opcode == "tuple") or loop is loop.parent.root:
         return
-    inside, outside = users_in(body), users_in(loop.parent)
+    inside, outside = Users(body), Users(loop.parent)
     if any(user.opcode != "get-tuple-element" for user in outside[loop]):
         return
     tested = {each.index for each in condition.instructions if each.opcode == "get-tuple-element"}
     unsummed, summed = Replaced(), Replaced()
     for index, add in enumerate(state.operands):
-        if add.opcode != "add" or only_user(add, inside) is not state or state.operands.count(add) > 1:
+        if add.opcode != "add" or inside.only(add) is not state or state.operands.count(add) > 1:
             continue
         total, term = sorted(add.operands, key=lambda operand: operand.opcode != "get-tuple-element")
         chain = _back_to_a_sum(module, term, inside)
@@ -175,7 +163,7 @@ def while_loop_all_reduce_code_motion(module: Module, loop: Instruction) -> None
 
 def _is_own_state(total: Instruction, index: int, users: Users) -> bool:
     """Whether it is element `index` of the loop's state, and is read nowhere else."""
-    if total.opcode != "get-tuple-element" or total.operands[0].opcode != "parameter" or not only_user(total, users):
+    if total.opcode != "get-tuple-element" or total.operands[0].opcode != "parameter" or not users.only(total):
         return False
     return [each for each in users[total.operands[0]] if each.index in (index, None)] == [total]
 
@@ -191,10 +179,10 @@ def reduce_scatter_creator(module: Module, cut: Instruction, users: Users) -> Re
     if cut.opcode != "dynamic-slice":
         return None
     whole = total = cut.operands[0]
-    while total.opcode in RESHAPES and only_user(total, users):
+    while total.opcode in RESHAPES and users.only(total):
         total = total.operands[0]
     groups = _groups(module, total, "all-reduce")
-    if not groups or not only_user(total, users) or (dimension := _own_part(cut, groups)) is None:
+    if not groups or not users.only(total) or (dimension := _own_part(cut, groups)) is None:
         return None
     terms = total.operands[0]
     if whole is not total:
@@ -295,7 +283,7 @@ def collective_quantizer(module: Module, body: Computation) -> None:
 
     On a TPU this stands for BFloat16Propagation too: a matmul at the default precision reads float32 as bfloat16.
     """
-    users, read_as, replaced = users_in(body), dict[Instruction, str](), {}
+    users, read_as, replaced = Users(body), dict[Instruction, str](), {}
     for each in reversed(body.instructions):
         own = element_of(each)
         types = {read_as[user] if user.opcode in _MOVES else _reads(user, own, module.topology) for user in users[each]}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
 from shardlens.model.hlo.graph import Computation, Instruction
-from shardlens.stand_in.editing import Module, Replaced, bytes_of, element_of, merge, settle
+from shardlens.stand_in.editing import Module, Replaced, bytes_of, element_of, settle, tuple_shape
 
 _MOST_BYTES = 30 << 20
 """XLA's default for xla_gpu_all_reduce_combine_threshold_bytes."""
@@ -23,8 +23,9 @@ def all_reduce_combiner(module: Module) -> None:
     for body in module.bodies:
         place, replaced = {each: number for number, each in enumerate(body.instructions)}, Replaced()
         for members in (batch.members for batch in _batches(module, body) if batch.members[1:]):
-            combined = module.clone(members[0], [each.operands[0] for each in members])
-            replaced |= merge(module, members, combined)
+            shape = tuple_shape([each.shape for each in members])
+            combined = module.clone(members[0], [each.operands[0] for each in members], shape)
+            replaced |= module.merge(members, combined)
             place[combined] = place[members[-1]]
         if replaced:
             settle(body, replaced)

@@ -11,7 +11,6 @@ from shardlens.model.hlo.shapes import leaves, parse_shape
 from shardlens.model.topology import Topology
 from shardlens.readers.hlo import read_hlo
 
-Users = dict[Instruction, list[Instruction]]
 Replaced = dict[Instruction, Instruction]
 
 CALLS = ("while", "conditional", "call")
@@ -78,8 +77,17 @@ class Module:
                 clones[each] = self.inline(each, [clones[operand] for operand in each.operands], parent)
         return clones[inside.root or inside.instructions[-1]]
 
-    def element(self, whole: Instruction, index: int, shape: str) -> Instruction:
-        return self.new(whole.parent, "get-tuple-element", shape, [whole], f", index={index}")
+    def element(self, whole: Instruction, index: int, shape: str, attributes: str = "") -> Instruction:
+        return self.new(whole.parent, "get-tuple-element", shape, [whole], f", index={index}{attributes}")
+
+    def tuple_of(self, elements: Sequence[Instruction]) -> Instruction:
+        return self.new(elements[0].parent, "tuple", tuple_shape([each.shape for each in elements]), elements)
+
+    def merge(self, run: Sequence[Instruction], merged: Instruction) -> Replaced:
+        """Put `merged`, whose result is a tuple of theirs, where the last of `run` is. Gives what replaces each."""
+        body, gone = merged.parent, set(run[:-1])
+        body.instructions = [each for each in body.instructions if each not in gone]
+        return {each: self.element(merged, index, each.shape, metadata(each)) for index, each in enumerate(run)}
 
     def converted(self, array: Instruction, element: str) -> Instruction:
         if element == element_of(array):
@@ -111,18 +119,19 @@ def _printed(computation: Computation, prefix: str) -> str:
     return "\n".join([*lines, "}\n"])
 
 
-def users_in(body: Computation) -> Users:
-    users: Users = defaultdict(list)
-    for user in body.instructions:
-        for operand in dict.fromkeys(user.operands):
-            users[operand].append(user)
-    return users
+class Users(defaultdict[Instruction, list[Instruction]]):
+    """For each instruction of a computation, those that take it as an operand."""
 
+    def __init__(self, body: Computation) -> None:
+        super().__init__(list)
+        for user in body.instructions:
+            for operand in dict.fromkeys(user.operands):
+                self[operand].append(user)
 
-def only_user(instruction: Instruction, users: Users) -> Instruction | None:
-    """The one instruction that uses this one. None if it has several users or none, or is its computation's result."""
-    found = users[instruction]
-    return found[0] if len(found) == 1 and instruction is not instruction.parent.root else None
+    def only(self, instruction: Instruction) -> Instruction | None:
+        """Its one user. None if it has several or none, or is its computation's result."""
+        found = self[instruction]
+        return found[0] if len(found) == 1 and instruction is not instruction.parent.root else None
 
 
 def settle(body: Computation, replaced: Replaced) -> None:
@@ -156,18 +165,6 @@ def _has_effects(instruction: Instruction) -> bool:
     if instruction.opcode == "custom-call":
         return "custom_call_has_side_effect=true" in instruction.attributes
     return instruction.opcode in ("parameter", *CALLS) or "token[]" in instruction.shape
-
-
-def merge(module: Module, run: Sequence[Instruction], merged: Instruction) -> Replaced:
-    """Put `merged`, whose result is a tuple of theirs, where the last of `run` is. Gives what replaces each."""
-    body = merged.parent
-    merged.shape = tuple_shape([each.shape for each in run])
-    gone = set(run[:-1])
-    body.instructions = [each for each in body.instructions if each not in gone]
-    elements = {each: module.element(merged, index, each.shape) for index, each in enumerate(run)}
-    for each, element in elements.items():
-        element.attributes += metadata(each)
-    return elements
 
 
 def tuple_shape(shapes: Sequence[str]) -> str:

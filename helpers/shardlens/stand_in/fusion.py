@@ -9,19 +9,7 @@ from typing import NamedTuple
 from shardlens.model.hlo.graph import Computation, Instruction
 from shardlens.model.hlo.operations import ELEMENTWISE, PARTIAL_READS, PRODUCTS, REARRANGING, RESHAPES, UPDATES
 from shardlens.model.topology import Topology
-from shardlens.stand_in.editing import (
-    HOST,
-    Module,
-    Replaced,
-    bytes_of,
-    dims_of,
-    merge,
-    metadata,
-    settle,
-    size_of,
-    tuple_shape,
-    users_in,
-)
+from shardlens.stand_in.editing import HOST, Module, Replaced, Users, bytes_of, dims_of, metadata, settle, size_of
 
 _IN_PLACE = ELEMENTWISE | REARRANGING
 """Each element of their result needs one element of each operand."""
@@ -87,7 +75,7 @@ def fuse(module: Module) -> None:
 
 def priority_fusion(body: Computation, topology: Topology) -> Kernels:
     """PriorityFusion: an array is computed inside its users if that reads and writes fewer bytes than storing it."""
-    users, inlined = users_in(body), _costs(body)
+    users, inlined = Users(body), _costs(body)
     kernels: Kernels = {}
     homes: dict[Instruction, list[Instruction]] = defaultdict(list)
     with_matmul = set()
@@ -118,7 +106,7 @@ def priority_fusion(body: Computation, topology: Topology) -> Kernels:
 
 def _costs(body: Computation) -> dict[Instruction, _Inlined]:
     """For each array that can be computed inside a user. Scalars are left alone: they count loops and give offsets."""
-    users = users_in(body)
+    users = Users(body)
     found: dict[Instruction, _Inlined] = {}
     for each in body.instructions:
         if each.opcode not in _INLINED or size_of(each) <= 1 or not _is_on_device(each) or _saves(each):
@@ -191,11 +179,11 @@ def _normalizes(each: Instruction, root: Instruction) -> bool:
 
 def multi_output_fusion(module: Module, body: Computation) -> None:
     """MultiOutputFusion: kernels that go over the same large array, as an optimizer's do, are one pass."""
-    users, replaced = users_in(body), Replaced()
+    users, replaced = Users(body), Replaced()
     for run in _runs_to_merge(body, module.topology):
         results = [each for each in run if each is body.root or any(user not in run for user in users[each])]
         body.instructions = [each for each in body.instructions if each in results or each not in run]
-        replaced |= merge(module, results, _fusion(module, run, results, as_tuple=True))
+        replaced |= module.merge(results, _fusion(module, run, results, as_tuple=True))
     settle(body, replaced)
 
 
@@ -288,8 +276,7 @@ def _fusion(
     steps = [each for each in reversed(inside.instructions) if metadata(each)]
     main = min(steps, key=lambda each: (each.opcode not in PRODUCTS, each.opcode in RESHAPES), default=results[0])
     if as_tuple:
-        shape = tuple_shape([each.shape for each in results])
-        inside.instructions.append(module.new(inside, "tuple", shape, [clones[each] for each in results]))
+        inside.instructions.append(module.tuple_of([clones[each] for each in results]))
     inside.marked_root = inside.instructions[-1]
     attributes = f", kind={'kOutput' if main.opcode in PRODUCTS else 'kLoop'}, calls=%{inside.name}{metadata(main)}"
     fusion = module.new(body, "fusion", inside.marked_root.shape, operands, attributes)

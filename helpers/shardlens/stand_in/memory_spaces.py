@@ -9,7 +9,7 @@ import numpy as np
 from shardlens.model.hlo.graph import Computation, Instruction
 from shardlens.model.hlo.operations import UPDATES, VIEWS
 from shardlens.model.hlo.shapes import leaves, parse_shape
-from shardlens.stand_in.editing import CALLS, HOST, Module, Users, metadata, settle, users_in
+from shardlens.stand_in.editing import CALLS, HOST, Module, Users, metadata, settle
 
 VMEM = "S(1)"
 _VMEM_MIB = {"v4": 16, "v5e": 128, "v5p": 64, "v6e": 128, "tpu7x": 64}
@@ -59,7 +59,7 @@ def _target(instruction: Instruction) -> str:
 
 def _spread(module: Module, pending: list[Place]) -> set[Place]:
     """All that only moves these arrays, and all that shares their buffers, such as the zeros that a loop fills."""
-    users = {each: found for body in module.bodies for each, found in users_in(body).items()} if pending else {}
+    users = {each: found for body in module.bodies for each, found in Users(body).items()} if pending else {}
     found: set[Place] = set()
     while pending:
         if (place := pending.pop()) in found:
@@ -102,7 +102,7 @@ def memory_space_assignment(module: Module) -> None:
 
 def _stays(body: Computation) -> Iterator[tuple[int, int, int, list[Place]]]:
     """The first and last step, size and names of each array that is made and used up between two calls or loops."""
-    users, place = users_in(body), {each: number for number, each in enumerate(body.instructions)}
+    users, place = Users(body), {each: number for number, each in enumerate(body.instructions)}
     calls = np.cumsum([each.opcode in CALLS for each in body.instructions])
     for each in body.instructions:
         if each.opcode in (*VIEWS, *_NEED_HBM, "parameter", "constant") or _updates(each) or HOST in each.shape:

@@ -11,7 +11,7 @@ from shardlens.analysis.time.schedule import Player
 from shardlens.model.hlo.graph import Computation, Instruction
 from shardlens.model.hlo.operations import VIEWS
 from shardlens.model.topology import HOP_SECONDS
-from shardlens.stand_in.editing import Module, Replaced, bytes_of, metadata, settle, tuple_shape, users_in
+from shardlens.stand_in.editing import Module, Replaced, Users, bytes_of, metadata, settle, tuple_shape
 
 _ASYNCHRONOUS = {
     "cuda": ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute"),
@@ -31,7 +31,7 @@ def list_memory_scheduler(module: Module) -> None:
 
 
 def _freeing_first(body: Computation) -> list[Instruction]:
-    users = users_in(body)
+    users = Users(body)
     home: dict[Instruction, Instruction] = {}  # A bitcast lies in its operand's array.
     readers: dict[Instruction, set[Instruction]] = defaultdict(set)  # Those of each array that have yet to run.
     for each in body.instructions:
@@ -104,7 +104,7 @@ def _reorder(
     Work keeps its order where it can. A collective ends as late as its users allow, and starts no later than it did.
     None stays under way across one of the `barriers`, the loops and calls that need the links themselves.
     """
-    users, place = users_in(body), {each: number for number, each in enumerate(body.instructions)}
+    users, place = Users(body), {each: number for number, each in enumerate(body.instructions)}
     sorter = TopologicalSorter({each: users[each] for each in body.instructions})
     sorter.prepare()
     ready_work: list[int] = []
