@@ -2,7 +2,6 @@
 
 import sys
 import traceback
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from types import TracebackType
@@ -14,23 +13,19 @@ _PACKAGE = Path(__file__).parents[1]
 _MOST_FRAMES = 8
 
 
-def _steps(trace: TracebackType | None) -> Iterator[TracebackType]:
+def _trimmed(trace: TracebackType | None) -> TracebackType | None:
     """All that led up to the call of shardlens, and then only the user's code that it called back."""
-    entered = False
+    steps, entered = [], False
     while trace is not None:
         file = trace.tb_frame.f_code.co_filename
-        ours = Path(file).is_relative_to(_PACKAGE)
-        entered = entered or ours
-        if not (ours or (entered and is_library(file))):
-            yield trace
+        if Path(file).is_relative_to(_PACKAGE):
+            entered = True
+        elif not (entered and is_library(file)):
+            steps.append(trace)
         trace = trace.tb_next
-
-
-def _trimmed(trace: TracebackType | None) -> TracebackType | None:
-    kept = None
-    for step in reversed(list(_steps(trace))):
-        kept = TracebackType(kept, step.tb_frame, step.tb_lasti, step.tb_lineno)
-    return kept
+    for step in reversed(steps):
+        trace = TracebackType(trace, step.tb_frame, step.tb_lasti, step.tb_lineno)
+    return trace
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:
@@ -46,9 +41,7 @@ def notebook_lines(error: BaseException) -> list[str]:
     """What IPython shows. An earlier error is told too if it arose in the user's code."""
     lines: list[str] = []
     for each in reversed(_chain(error)):
-        frames = [
-            frame for frame in traceback.extract_tb(_trimmed(each.__traceback__)) if not is_library(frame.filename)
-        ]
+        frames = [f for f in traceback.extract_tb(_trimmed(each.__traceback__)) if not is_library(f.filename)]
         if not frames and each is not error:
             continue
         for frame in frames[-_MOST_FRAMES:]:

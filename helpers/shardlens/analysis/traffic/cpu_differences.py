@@ -43,19 +43,14 @@ def _widening_note(program: ProgramSummary, analysis: Analysis) -> str | None:
 def _is_widened(payload: Payload, analysis: Analysis) -> bool:
     if early := analysis.as_partitioned(payload):
         return early.shape.lstrip("(").startswith("bf16")
-    flow = payload.flow
     if payload.sums:  # The compiler renames the combiner of a sum that it widens.
-        users = (use.user for use in flow.uses(payload.result)) if payload.result else ()
+        users = (use.user for use in payload.flow.uses(payload.result)) if payload.result else ()
         promoted = "promoted" in (payload.instruction.word("to_apply") or "")
         return promoted and any(user and user.opcode == "convert" and user.shape.startswith("bf16") for user in users)
-    maker = flow.first_maker(payload.operand).instruction if payload.operand else None
-    return bool(
-        maker
-        and maker.opcode == "convert"
-        and any(operand.shape.startswith("bf16") for operand in maker.operands)
-        and analysis.graph.has_metadata
-        and analysis.graph.origin(maker).primitive != "convert_element_type"
-    )
+    maker = payload.flow.first_maker(payload.operand).instruction if payload.operand else None
+    if not (maker and maker.opcode == "convert" and any(each.shape.startswith("bf16") for each in maker.operands)):
+        return False
+    return payload.graph.has_metadata and payload.graph.origin(maker).primitive != "convert_element_type"
 
 
 def _gather_note(program: ProgramSummary, analysis: Analysis) -> str | None:

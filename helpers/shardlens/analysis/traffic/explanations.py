@@ -1,8 +1,8 @@
 """Put each collective in the user's terms: the mesh axes that it spans, and why it is there."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardlens.analysis.traffic.attribution.reasons import gathered_for, reason_for
 from shardlens.model.hlo.operations import PAIRWISE
@@ -12,32 +12,22 @@ from shardlens.model.report.program import ProgramSummary
 
 def explain(program: ProgramSummary) -> ProgramSummary:
     """`program` with the `mesh`, `axes`, `link` and `reason` of every collective filled in."""
+    domains, gathered = program.domains, gathered_for(program.collectives)
     # Collectives share their groups, which can be long, so each object is placed once.
-    placed: dict[tuple[int, bool], tuple[Mesh | None, tuple[str, ...] | None]] = {}
-    gathered = gathered_for(program.collectives)
+    distinct = {(id(c.groups), c.kind in PAIRWISE): c.groups for c in program.collectives if c.groups is not None}
+    placed = {key: _place(groups, program.meshes, pairs=key[1]) for key, groups in distinct.items()}
+    links = {key: domains.link(groups) for key, groups in distinct.items() if domains and groups}
     collectives = []
-    for collective in with_links(program).collectives:
-        mesh, axes = collective.mesh, collective.axes
-        if collective.groups is not None and (axes is None or (program.meshes and mesh not in program.meshes)):
-            key = id(collective.groups), collective.kind in PAIRWISE
-            if key not in placed:
-                placed[key] = _place(collective.groups, program.meshes, pairs=key[1])
+    for c in program.collectives:
+        key, mesh, axes = (id(c.groups), c.kind in PAIRWISE), c.mesh, c.axes
+        if key in placed and (axes is None or (program.meshes and mesh not in program.meshes)):
             mesh, axes = placed[key]
-        reason = reason_for(collective, axes, gathered)
-        if (mesh, axes, reason) != (collective.mesh, collective.axes, collective.reason):
-            collective = dataclasses.replace(collective, mesh=mesh, axes=axes, reason=reason)
-        collectives.append(collective)
-    return dataclasses.replace(program, collectives=tuple(collectives))
-
-
-def with_links(program: ProgramSummary) -> ProgramSummary:
-    domains = program.domains
-    if domains is None:
-        return program
-    distinct = {id(c.groups): c.groups for c in program.collectives if c.groups}
-    links = {key: domains.link(groups) for key, groups in distinct.items()}
-    linked = (dataclasses.replace(c, link=links.get(id(c.groups)), domains=domains) for c in program.collectives)
-    return dataclasses.replace(program, collectives=tuple(linked))
+        reason = reason_for(c, axes, gathered)
+        if domains:
+            c = replace(c, link=links.get(key), domains=domains)
+        same = (mesh, axes, reason) == (c.mesh, c.axes, c.reason)
+        collectives.append(c if same else replace(c, mesh=mesh, axes=axes, reason=reason))
+    return replace(program, collectives=tuple(collectives))
 
 
 def _place(groups: Groups, meshes: Sequence[Mesh], *, pairs: bool) -> tuple[Mesh | None, tuple[str, ...] | None]:

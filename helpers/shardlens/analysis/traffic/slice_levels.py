@@ -39,18 +39,17 @@ def sources(payload: Payload) -> Iterator[HloValue]:
     flow, pending = payload.flow, [payload.operand] if payload.operand else []
     for value in map(flow.maker, islice(pending, _MOST_HOPS)):
         yield value
-        instruction = value.instruction
+        instruction, target = value.instruction, value.instruction.word("custom_call_target")
         loop = loop_of(instruction.parent) if instruction.opcode == "parameter" else instruction
         if loop and loop.opcode == "while" and loop.operands:
             pending += filter(None, [flow.next_trip(loop, value.path), HloValue(loop.operands[0], value.path)])
-        elif _only_moves(instruction):
+        elif instruction.opcode in _MOVES or joins_padded(instruction) or target == "ZeroCrop":
             pending += value.operands()[: 2 if instruction.opcode.startswith("dynamic") else _MOST_HOPS]
 
 
-def _only_moves(instruction: Instruction) -> bool:
-    if instruction.opcode == "maximum":  # The TPU compiler writes a concatenation as the maximum of its padded parts.
-        return any(operand.opcode == "pad" for operand in instruction.operands)
-    return instruction.opcode in _MOVES or instruction.word("custom_call_target") == "ZeroCrop"
+def joins_padded(instruction: Instruction) -> bool:
+    """Whether it is a concatenation as the TPU compiler writes one: the maximum of its padded parts."""
+    return instruction.opcode == "maximum" and any(operand.opcode == "pad" for operand in instruction.operands)
 
 
 def _is_second(first: Payload, second: Payload) -> bool:

@@ -23,8 +23,7 @@ from shardlens.model.topology import Topology
 from shardlens.model.units import plural
 from shardlens.views.drawing.document import Block, Displayed, Paragraph
 from shardlens.views.reports.report_json import report_dict
-from shardlens.views.reports.report_tables import SMALL_REPORT, summary_blocks, table_blocks
-from shardlens.views.reports.report_verdict import advice_line, memory_line, time_line
+from shardlens.views.reports.report_tables import SMALL_REPORT, ReportText, memory_line, other_lines
 from shardlens.views.reports.values_tables import advice_data, values_data
 
 if TYPE_CHECKING:
@@ -191,7 +190,7 @@ class Report(Displayed):
 
     def table(self) -> WholeTable:
         """The whole list, of which a large report shows only the heaviest items."""
-        return WholeTable(table_blocks(self.program, self.findings, self.compiler, self.notes, self._code))
+        return WholeTable(self._text().table())
 
     def timeline(self) -> "Picture":
         """Draw the collectives in program order, sized by bytes."""
@@ -232,17 +231,14 @@ class Report(Displayed):
         if len(self.collectives) <= SMALL_REPORT:
             too_large = [memory_line(self.memory)] if self.target and self.memory and self.memory.fits is False else []
             return [*self.table()._blocks(), *too_large]
-        return summary_blocks(self.program, self.findings, self.compiler, self.notes, self._code, self._verdicts())
+        return self._text().summary(self._verdicts())
+
+    def _text(self) -> ReportText:
+        return ReportText(self.program, self.findings, self.compiler, self.notes, self._code)
 
     def _verdicts(self) -> list[Paragraph]:
-        lines = []
-        if self.memory:
-            lines.append(memory_line(self.memory))
-        if self.target:
-            lines.append(time_line(self.cost()))
-        if self.advice.known:
-            lines.append(advice_line(self.advice))
-        return lines
+        advice = self.advice if self.advice.known else None
+        return other_lines(self.memory, self.cost() if self.target else None, advice)
 
 
 def _slices(program: ProgramSummary) -> int:

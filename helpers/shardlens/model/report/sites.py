@@ -1,7 +1,7 @@
 """Traffic by where it arises: the line, and the callers and scope that tell one use of that line from another."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,17 +27,13 @@ class Sites:
 
     def __init__(self, collectives: Iterable[Collective], *, fold: bool) -> None:
         parts = {_identity(part): part for c in collectives for part in c.parts}
-        stacks = {key: part.stack or ((part.source,) if part.source else ()) for key, part in parts.items()}
-        callers = _callers(set(stacks.values()))
         alike = defaultdict(list)
-        for key, part in parts.items():
-            alike[Site(part.source, callers[stacks[key]], any_layer(part.scope) if fold else part.scope)].append(key)
+        for (key, part), callers in zip(parts.items(), callers_of(map(_stack, parts.values())), strict=True):
+            alike[Site(part.source, callers, any_layer(part.scope) if fold else part.scope)].append(key)
+        self._uses = Counter(site.source for site in alike)
         self._sites = {}
-        self._uses: dict[Source | None, int] = defaultdict(int)
         for site, keys in alike.items():
-            named = site._replace(scope=common_scope({parts[key].scope for key in keys}))
-            self._sites.update(dict.fromkeys(keys, named))
-            self._uses[site.source] += 1
+            self._sites.update(dict.fromkeys(keys, site._replace(scope=common_scope({parts[k].scope for k in keys}))))
 
     def of(self, part: Collective | Operand) -> Site:
         return self._sites[_identity(part)]
@@ -52,18 +48,16 @@ def _identity(part: Collective | Operand) -> tuple[int, int, str]:
     return id(part.source), id(part.stack), part.scope
 
 
+def _stack(part: Collective | Operand) -> Stack:
+    return part.stack or ((part.source,) if part.source else ())
+
+
 def callers_of(stacks: Iterable[Stack]) -> list[Stack]:
     """For each stack, the frames at which it parts ways with the others that end in the same line."""
     listed = list(stacks)
     distinct = {id(stack): stack for stack in listed}  # They are shared objects, and slow to hash.
-    found = _callers(set(distinct.values()))
-    by_identity = {key: found[stack] for key, stack in distinct.items()}
-    return [by_identity[id(stack)] for stack in listed]
-
-
-def _callers(stacks: Collection[Stack]) -> dict[Stack, Stack]:
-    """A transformation such as scan may repeat frames. Each counts once, so that none is its own caller."""
-    plain = {stack: tuple(dict.fromkeys(stack)) for stack in stacks}
+    # A transformation such as scan may repeat frames. Each counts once, so that none is its own caller.
+    plain = {key: tuple(dict.fromkeys(stack)) for key, stack in distinct.items()}
     found: dict[Stack, Stack] = dict.fromkeys(plain.values(), ())
     pending = [(0, list(found))]
     while pending:
@@ -77,7 +71,8 @@ def _callers(stacks: Collection[Stack]) -> dict[Stack, Stack]:
                 found.update({stack: (*found[stack], frame) for stack in way})
             if len(way) > 1:
                 pending.append((depth + 1, way))
-    return {stack: found[plain[stack]] for stack in stacks}
+    by_identity = {key: found[stack] for key, stack in plain.items()}
+    return [by_identity[id(stack)] for stack in listed]
 
 
 def any_layer(scope: str) -> str:
@@ -146,7 +141,7 @@ def items(collectives: Sequence[Collective], sites: Sites) -> list[Item]:
 
 
 def _item(key: tuple, same: Sequence[tuple[Collective, Collective | Operand, int | None]]) -> Item:
-    site, kind, axes, group_size, direction = key
+    site, kind, axes, group_size, way = key
     collectives = tuple({id(c): c for c, _, _ in same}.values())
     carried, types = [], []
     for c, part, _ in same:
@@ -156,16 +151,5 @@ def _item(key: tuple, same: Sequence[tuple[Collective, Collective | Operand, int
     sent = total(share for _, _, share in same)
     if kind in PAIRWISE and sent == total(c.total_sent_bytes for c in collectives):
         sent = sent_by(collectives)  # They are wholly this site's, and their pairs may name different senders.
-    return Item(
-        site,
-        kind,
-        axes,
-        group_size,
-        direction,
-        total(c.count for c in collectives),
-        sent,
-        total(carried),
-        tuple(types),
-        same[0][1].stack or ((site.source,) if site.source else ()),
-        collectives,
-    )
+    count, stack = total(c.count for c in collectives), _stack(same[0][1])
+    return Item(site, kind, axes, group_size, way, count, sent, total(carried), tuple(types), stack, collectives)

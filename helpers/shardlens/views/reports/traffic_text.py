@@ -17,7 +17,7 @@ def uneven_note(program: ProgramSummary) -> list[str]:
     return [] if parts == sent_by(program.collectives) else [said]
 
 
-def slow_share(program: ProgramSummary) -> str:
+def _slow_share(program: ProgramSummary) -> str:
     """A sentence, after a space, on what leaves a slice or a node. Empty if there is only one."""
     if program.domains is None:
         return ""
@@ -46,9 +46,8 @@ def traffic_summary(program: ProgramSummary) -> str:
         sends = f"{format_bytes(sent)} per call, and an unknown amount in {len(collectives) - len(known)} of them"
     else:
         sends = "an unknown amount"
-    summary = (
-        f"{plural(len(collectives), 'collective')}. {sender(program).capitalize()} sends {sends}.{slow_share(program)}"
-    )
+    summary = f"{plural(len(collectives), 'collective')}. {sender(program).capitalize()} sends {sends}."
+    summary += _slow_share(program)
     return f"{summary} There may be more: the text was not all understood." if program.incomplete else summary
 
 

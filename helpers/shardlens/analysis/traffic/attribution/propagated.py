@@ -7,6 +7,7 @@ from itertools import islice
 from shardlens.analysis.graph.dataflow import Dataflow
 from shardlens.analysis.traffic.attribution.blame import why_moved
 from shardlens.analysis.traffic.attribution.partitioned import PartitionedCollective
+from shardlens.analysis.traffic.slice_levels import joins_padded
 from shardlens.model.hlo.graph import Graph, Instruction
 from shardlens.model.hlo.operations import of_opcode
 from shardlens.model.hlo.shapes import array, leaves, parse_shape
@@ -41,6 +42,11 @@ class Shardings:
         """Its dimensions that are split among the devices that talk in `step`."""
         return self.sharding(instruction).split_dims(_talkers(step))
 
+    def is_uneven(self, instruction: Instruction, step: PartitionedCollective) -> bool:
+        """Whether one of those dimensions does not divide among them."""
+        shape, tiles = array(instruction.shape), self.sharding(instruction).tiles
+        return shape is not None and any((shape.dims[dim] or 0) % tiles[dim] for dim in self.split(instruction, step))
+
     def leaves_split(self, operation: Sequence[Instruction], step: PartitionedCollective) -> bool:
         """Whether an operation leaves any result split among those devices. A loop or a shard_map may have several."""
         results = [each for each in operation if each.word("custom_call_target") == "SPMDShardToFullShape"]
@@ -49,14 +55,13 @@ class Shardings:
         shardings = (*map(self.sharding, results if last in results else [last]), *filter(None, elements))
         return any(sharding.split_dims(_talkers(step)) for sharding in shardings)
 
-    def runs_whole(self, product: Instruction, step: PartitionedCollective) -> bool:
+    def runs_whole(self, convolution: Instruction, step: PartitionedCollective) -> bool:
         """Whether every device computes all of a convolution whose result is to be split, as of a grouped one."""
-        whole, split = array(product.shape), self.split(product, step)
+        whole, split = array(convolution.shape), self.split(convolution, step)
         parts = [array(reader.shape) for reader in step.readers if reader.opcode == "convolution"]
-        grouped = "group_count" in product.attributes
-        return grouped and any(
-            whole and part and split and all(part.dims[dim] == whole.dims[dim] for dim in split) for part in parts
-        )
+        if not (whole and split and "group_count" in convolution.attributes):
+            return False
+        return any(part and all(part.dims[dim] == whole.dims[dim] for dim in split) for part in parts)
 
     def gathers_candidates(self, picks: Sequence[Instruction], step: PartitionedCollective) -> bool:
         """Whether a top_k or a sort, made of `picks`, chooses among entries of which no device could drop any more."""
@@ -72,11 +77,8 @@ class Shardings:
         return along == [last] and (shard.dims[last] or 0) <= (k or 0)
 
     def _joins(self, instruction: Instruction) -> bool:
-        """The TPU compiler writes a concatenation as the maximum of its padded parts."""
-        rewritten = instruction.opcode == "maximum" and any(each.opcode == "pad" for each in instruction.operands)
-        return instruction.opcode in ("pad", "concatenate") or (
-            rewritten and self._graph.origin(instruction).primitive != "max"
-        )
+        rewritten = joins_padded(instruction) and self._graph.origin(instruction).primitive != "max"
+        return rewritten or instruction.opcode in ("pad", "concatenate")
 
     def is_halo(self, grown: Instruction, step: PartitionedCollective) -> bool:
         """Whether it adds less than a shard to a split dimension, out of constants or of the array's own rows."""

@@ -15,7 +15,6 @@ from shardlens.analysis.traffic.payload import Payload
 from shardlens.model.hlo.graph import Graph, Instruction
 from shardlens.model.hlo.operations import Operation, of_opcode, of_primitive
 from shardlens.model.hlo.origin import Origin
-from shardlens.model.hlo.shapes import array
 
 
 class Tags:
@@ -73,11 +72,8 @@ class Tags:
         """Where the compiler has broken an operation into nameless steps, its tag is on the last of them."""
         if blame.origin.tags or blame.kind in ("result", "uneven"):
             return blame
-        steps = map(
-            self._graph.origin,
-            islice(self._shardings.onward(self._instructions[blame.origin.identity]), LONGEST_REWRITE),
-        )
-        origin = next((origin for origin in steps if origin.tags), None)
+        steps = islice(self._shardings.onward(self._instructions[blame.origin.identity]), LONGEST_REWRITE)
+        origin = next((origin for origin in map(self._graph.origin, steps) if origin.tags), None)
         if origin is None:
             return blame._replace(kind=None)
         return Blame("totals" if origin.function.startswith("cum") else blame.kind, origin)
@@ -119,11 +115,9 @@ class Tags:
             return Blame("along", origin)
         if not gathers and self._shardings.is_halo(last, step):
             return Blame("halo", origin)
+        picked = operation.name == "top_k" and origin in step.makers
         picks = gathers and operation.name in ("top_k", "sort")
-        if picks and (
-            (operation.name == "top_k" and origin in step.makers)
-            or self._shardings.gathers_candidates(instructions, step)
-        ):
+        if picks and (picked or self._shardings.gathers_candidates(instructions, step)):
             return Blame("reduction", origin)  # Each device has picked the best of its own shard.
         if kind in ("along", "lookup") and not any(self._shardings.works_along(each, step) for each in instructions):
             kind = None
@@ -179,12 +173,8 @@ class Tags:
         for instruction in islice(pending, 3):
             for use in self._flow.uses(HloValue(instruction)):
                 if use.user is None:
-                    sharding, shape = self._shardings.sharding(made), array(made.shape)
-                    uneven = shape and any(
-                        (shape.dims[d] or 0) % sharding.tiles[d] for d in self._shardings.split(made, step)
-                    )
-                    gathers = step.instruction.kind == "all-gather"
-                    return Blame("uneven" if uneven and gathers else "result", self._graph.origin(made))
+                    uneven = step.instruction.kind == "all-gather" and self._shardings.is_uneven(made, step)
+                    return Blame("uneven" if uneven else "result", self._graph.origin(made))
                 if use.user.opcode == "copy" and not self._graph.origin(use.user).tags:
                     pending.append(use.user)
         return None
