@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from shardlens.model.mesh import Mesh
 from shardlens.model.units import plural
-from shardlens.views.arrays.placement_text import elided, mesh_text
+from shardlens.views.arrays.placement_text import abridged, device_rows, elided, present
 from shardlens.views.arrays.tiles import SMALL, dots, note
 from shardlens.views.drawing import palette
 from shardlens.views.drawing.canvas import WIDTH, Box, Canvas, badge_width, column, row, words
+from shardlens.views.drawing.document import aligned
 from shardlens.views.drawing.fonts import shorten, text_width
 from shardlens.views.drawing.picture import Picture
 
@@ -36,49 +38,38 @@ class _Grid:
 
     def __init__(self, mesh: Mesh, card: Callable[[int], Card], signs: Mapping[str, str], most_columns: int) -> None:
         self.mesh, self.signs = mesh, signs
-        dims = list(range(len(mesh.axes)))
-        self.dims = dims if len(dims) <= 2 else [dim for dim in dims if mesh.sizes[dim] > 1]
-        panels, rows, columns = (
-            math.prod(mesh.sizes[dim] for dim in part) for part in (self.dims[:-2], self.dims[-2:-1], self.dims[-1:])
-        )
+        dims = [dim for dim, size in enumerate(mesh.sizes) if size > 1 or len(mesh.axes) <= 2]
+        self.outer, self.down, self.across = dims[:-2], dims[-2:-1], dims[-1:]
+        rows, columns = (math.prod(mesh.sizes[dim] for dim in part) for part in (self.down, self.across))
         small = mesh.size <= _ALL_SHOWN
-        self.panels = elided(panels, _ALL_SHOWN if small else 2)
-        self.rows = elided(rows, _ALL_SHOWN if small else 4 if panels == 1 else 2)
+        # Each is an offset in the mesh: a device's position is the sum of its panel, its row and its column.
+        self.panels = abridged(range(0, mesh.size, rows * columns), _ALL_SHOWN if small else 2)
+        self.rows = abridged(range(0, rows * columns, columns), _ALL_SHOWN if small else 2 if self.outer else 4)
         self.columns = elided(columns, most_columns)
-        self.strides = rows * columns, columns
-        self.cards = {
-            position: card(position)
-            for panel in self.panels
-            for down in self.rows
-            for across in self.columns
-            if (position := self.position(panel, down, across)) is not None
-        }
-        self.width = 2 * _PAD + max(self._card_width(position) for position in self.cards)
+        drawn = product(present(self.panels), present(self.rows), present(self.columns))
+        self.cards = {sum(offsets): card(sum(offsets)) for offsets in drawn}
+        self.width = 2 * _PAD + max(map(self._card_width, self.cards))
         body = max(card.body.bounds.height for card in self.cards.values())
         self.head = max(_HEAD, *(card.corner.bounds.height + 2 * _PAD for card in self.cards.values()))
         self.height = math.ceil(self.head + (body + _PAD if body else 2))
-        self.gap = 8 + math.ceil(_symbol(self._sign(self.dims[-1:])).bounds.width)
-
-    def position(self, panel: int | None, down: int | None, across: int | None) -> int | None:
-        if panel is None or down is None or across is None:
-            return None
-        return panel * self.strides[0] + down * self.strides[1] + across
+        self.gap = 8 + math.ceil(self._sign(self.across).bounds.width)
 
     def _card_width(self, position: int) -> float:
         card = self.cards[position]
         head = badge_width(self.mesh.device_id(position)) + 5 + text_width(card.caption, SMALL, mono=True)
         head += card.corner.bounds.width
-        label = text_width(self._label(position, self.dims[-1:]), SMALL) - 2 * _PAD
+        label = text_width(self._label(position, self.across), SMALL) - 2 * _PAD
         return math.ceil(max(card.body.bounds.width, head, label))
 
     def _label(self, position: int, dims: Sequence[int]) -> str:
         axes, at = self.mesh.axes, self.mesh.coordinates[position]
         return ", ".join(f"{shorten(axes[dim], 100, SMALL)}={at[dim]}" for dim in dims if axes[dim])
 
-    def _sign(self, dims: Sequence[int]) -> str:
-        """What stands between neighbours along these axes."""
+    def _sign(self, dims: Sequence[int]) -> Canvas:
+        """What stands between neighbours along these axes. It may be empty."""
         signs = {self.signs.get(self.mesh.axes[dim], "") for dim in dims}
-        return signs.pop() if len(signs) == 1 else ""
+        sign = signs.pop() if len(signs) == 1 else ""
+        return note(sign, colour=palette.INK, size=16 if len(sign) == 1 else SMALL, bold=True)
 
     def _draw_card(self, canvas: Canvas, position: int, x: float, y: float) -> None:
         card, device = self.cards[position], self.mesh.device_id(position)
@@ -96,14 +87,14 @@ class _Grid:
         """Cards whose top is at `y`. Returns where their middles are."""
         x, middles = 0.0, []
         for position in positions:
-            if x or (len(self.dims) == 1 and position != 0):
-                _centre(canvas, _symbol(self._sign(self.dims[-1:])), x - self.gap / 2, y + self.height / 2)
+            if x or (position != 0 and not self.down):
+                _centre(canvas, self._sign(self.across), x - self.gap / 2, y + self.height / 2)
             if position is None:
                 dots(canvas, x + _DOTS / 2, y + self.height / 2)
             else:
                 self._draw_card(canvas, position, x, y)
                 middles.append(x + self.width / 2)
-                label = self._label(position, self.dims[-1:]) if labelled else ""
+                label = self._label(position, self.across) if labelled else ""
                 canvas.text(middles[-1], y - 10, label, size=SMALL, colour=palette.MUTED, align="centre")
             x += self.gap + (_DOTS if position is None else self.width)
         return middles
@@ -118,56 +109,43 @@ class _Grid:
         return canvas
 
     def _panel(self, panel: int) -> Canvas:
-        canvas, y, sign = Canvas(), 0.0, self._sign(self.dims[-2:-1])
-        gap = 22 if sign else 8
+        canvas, y, sign = Canvas(), 0.0, self._sign(self.down)
+        gap = 22 if sign.marks else 8
         middles: list[float] = []
         for down in self.rows:
             for x in middles:
-                _centre(canvas, _symbol(sign), x, y - gap / 2)
+                _centre(canvas, sign, x, y - gap / 2)
                 if down is None:
                     dots(canvas, x, y + _DOTS / 2, down=True)
             if down is not None:
-                positions = [self.position(panel, down, across) for across in self.columns]
+                positions = [None if across is None else panel + down + across for across in self.columns]
                 middles = self._draw_row(canvas, y, positions, labelled=down == 0)
-                label = self._label(positions[0] or 0, self.dims[-2:-1])
+                label = self._label(panel + down, self.down)
                 canvas.text(-7, y + self.height / 2, label, size=SMALL, colour=palette.MUTED, align="right")
             y += gap + (_DOTS if down is None else self.height)
-        if len(self.dims) <= 2:
+        if not self.outer:
             return canvas
-        title = self._label(panel * self.strides[0], self.dims[:-2])
-        return _on_panel(column([words(title, size=SMALL, bold=True, width=max(canvas.bounds.width, 130)), canvas], 6))
+        title = words(self._label(panel, self.outer), size=SMALL, bold=True, width=max(canvas.bounds.width, 130))
+        content, framed = column([title, canvas], 6), Canvas()
+        framed.box(content.bounds.grown(8), fill=palette.PANEL, radius=8)
+        framed.place(content, content.bounds.x, content.bounds.y)
+        return framed
 
     def draw(self, width: float) -> Canvas:
-        if len(self.dims) <= 1:
+        if not self.down:
             return self._folded(width)
         parts = [note("…", size=16) if panel is None else self._panel(panel) for panel in self.panels]
-        parts = [each for part in parts for each in (_symbol(self._sign(self.dims[:-2])), part)][1:]
+        parts = [each for part in parts for each in (self._sign(self.outer), part)][1:]
         across = row(parts, 8, "centre")
         return across if across.bounds.width <= width else column(parts, 8, "centre")
-
-
-def _symbol(sign: str) -> Canvas:
-    return note(sign, colour=palette.INK, size=16 if len(sign) == 1 else SMALL, bold=True)
 
 
 def _centre(canvas: Canvas, part: Canvas, x: float, y: float) -> None:
     canvas.place(part, x - part.bounds.width / 2, y - part.bounds.height / 2)
 
 
-def _on_panel(content: Canvas) -> Canvas:
-    canvas = Canvas()
-    canvas.box(content.bounds.grown(8), fill=palette.PANEL, radius=8)
-    canvas.place(content, content.bounds.x, content.bounds.y)
-    return canvas
-
-
 def mesh_grid(
-    mesh: Mesh,
-    card: Callable[[int], Card],
-    width: float = WIDTH,
-    *,
-    signs: Mapping[str, str] | None = None,
-    squeeze: bool = True,
+    mesh: Mesh, card: Callable[[int], Card], signs: Mapping[str, str], width: float = WIDTH, *, squeeze: bool = True
 ) -> Canvas:
     """`card(position)` for each device drawn, with `signs[axis]` between neighbours along that axis.
 
@@ -175,7 +153,7 @@ def mesh_grid(
     """
     limits = (_ALL_SHOWN, 8, 4, 3, 2) if mesh.size <= _ALL_SHOWN else (4, 3, 2)
     for most_columns in limits:
-        canvas = _Grid(mesh, card, signs or {}, most_columns).draw(width)
+        canvas = _Grid(mesh, card, signs, most_columns).draw(width)
         if not squeeze or canvas.bounds.width <= width:
             break
     return canvas
@@ -198,5 +176,5 @@ def draw_mesh(mesh: Mesh, hosts: tuple[int, ...] | None = None, kinds: Sequence[
         said += " " + ", ".join(f"{axis} is {kind}" for axis, kind in zip(mesh.axes, kinds, strict=True)) + "."
     key = f"Each card is a device, with its {'id' if mesh.device_ids else 'position'} and its coordinates in the mesh."
     heading = column([words(f"mesh {mesh}", size=14, bold=True, mono=True), words(said, colour=palette.MUTED)], 7)
-    canvas = column([heading, mesh_grid(mesh, card), words(key, size=SMALL, colour=palette.MUTED)], 14)
-    return Picture(canvas, "\n".join([f"mesh {mesh}", said, *mesh_text(mesh, hosts)]))
+    canvas = column([heading, mesh_grid(mesh, card, {}), words(key, size=SMALL, colour=palette.MUTED)], 14)
+    return Picture(canvas, "\n".join([f"mesh {mesh}", said, *aligned(device_rows(mesh, hosts, lambda position: []))]))

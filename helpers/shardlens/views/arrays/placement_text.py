@@ -1,7 +1,8 @@
 """A placement in words: the sentences that its picture carries, and its plain-text form."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,13 +11,22 @@ from shardlens.model.placement import ArrayLayout, Block
 from shardlens.model.units import format_bytes, listed, plural
 from shardlens.views.drawing.document import aligned
 
-_LISTED = 16
-"""Plain text lists this many devices in full."""
+T = TypeVar("T")
 
 
-def elided(count: int, limit: int) -> list[int | None]:
-    """The numbers below `count`; or, if they are more than `limit`, the first few, None, and the last."""
-    return list(range(count)) if count <= limit else [*range(limit - 1), None, count - 1]
+def abridged(items: Sequence[T], limit: int, kept: int | None = None) -> list[T | None]:
+    """All of `items` up to `limit`. Of more, only `kept` (by default `limit`): the first few, None, and the last."""
+    return list(items) if len(items) <= limit else [*items[: (kept or limit) - 1], None, items[-1]]
+
+
+def elided(count: int, limit: int, kept: int | None = None) -> list[int | None]:
+    """The numbers below `count`, abridged."""
+    return abridged(range(count), limit, kept)
+
+
+def present(items: Iterable[T | None]) -> list[T]:
+    """The items that are not None."""
+    return [item for item in items if item is not None]
 
 
 def number(value: Any) -> str:
@@ -52,10 +62,6 @@ def index_text(layout: ArrayLayout, block: Block) -> str:
     return f"[{', '.join(map(range_text, layout.index(block)))}]" if block else ""
 
 
-def coordinates_text(mesh: Mesh, position: int) -> str:
-    return " ".join(f"{axis}={at}" for axis, at in zip(mesh.axes, mesh.coordinates[position], strict=True) if axis)
-
-
 def where_text(layout: ArrayLayout) -> str:
     mesh = layout.mesh
     if not layout.on_device:
@@ -74,8 +80,7 @@ def summary(layout: ArrayLayout) -> str:
     shard = f"{layout.dtype}[{','.join(map(str, layout.shard_shape))}]"
     amount = _amount(math.prod(layout.shard_shape), layout.shard_bytes)
     over = f", along {listed(layout.copied_over)}" if layout.copied_over else ""
-    copies = f"{layout.copies:,} copies{over}" if layout.copies > 1 else "1 copy"
-    return f"Each device holds {shard} ({amount}). {copies}."
+    return f"Each device holds {shard} ({amount}). {plural(layout.copies, 'copy')}{over}."
 
 
 def remarks(layout: ArrayLayout) -> list[str]:
@@ -105,39 +110,30 @@ def warning(layout: ArrayLayout) -> str:
 
 def placement_text(layout: ArrayLayout, name: str = "") -> str:
     """Describe a placement in plain text. Notebooks store this, so it depends on nothing but the layout."""
+
+    def held(position: int) -> list[str]:
+        value = layout.values[position] if layout.values else None
+        index, text = index_text(layout, layout.blocks[position]), "" if value is None else values_text(value)
+        return [index, text if layout.addressable(position) else "not addressable"]
+
     heading = f"{name + ': ' if name else ''}{layout.type} {where_text(layout)}"
     lines = [heading, summary(layout), *remarks(layout), warning(layout)]
-    rows = [["..."] if p is None else _device_row(layout, p) for p in elided(layout.mesh.size, _listed(layout.mesh))]
+    rows = device_rows(layout.mesh, layout.hosts, held) if layout.on_device else [held(0)[1:]]
     for block in sorted(layout.holders) if layout.unreduced and layout.values else ():
         if (total := layout.value_of(block)) is not None:
             rows.append([layout.reduction, "", "", index_text(layout, block), values_text(total)])
     return "\n".join([*filter(None, lines), *aligned(rows)])
 
 
-def mesh_text(mesh: Mesh, hosts: tuple[int, ...] | None = None) -> list[str]:
-    """A line for each device."""
-    positions = elided(mesh.size, _listed(mesh))
-    return aligned([["..."] if p is None else _device_cells(mesh, hosts, p) for p in positions])
+def device_rows(mesh: Mesh, hosts: tuple[int, ...] | None, more: Callable[[int], list[str]]) -> list[list[str]]:
+    """For each device its number, coordinates and host, and then `more(position)`. A large mesh is abridged."""
 
+    def cells(position: int) -> list[str]:
+        at = " ".join(f"{axis}={i}" for axis, i in zip(mesh.axes, mesh.coordinates[position], strict=True) if axis)
+        return [f"device {mesh.device_id(position)}", at, f"host {hosts[position]}" if hosts else "", *more(position)]
 
-def _listed(mesh: Mesh) -> int:
-    return _LISTED if mesh.size <= _LISTED else 4
+    return [["..."] if position is None else cells(position) for position in elided(mesh.size, 16, 4)]
 
 
 def _amount(elements: int, size: int | None) -> str:
     return plural(elements, "element") if size is None else format_bytes(size)
-
-
-def _device_cells(mesh: Mesh, hosts: tuple[int, ...] | None, position: int) -> list[str]:
-    host = f"host {hosts[position]}" if hosts else ""
-    return [f"device {mesh.device_id(position)}", coordinates_text(mesh, position), host]
-
-
-def _device_row(layout: ArrayLayout, position: int) -> list[str]:
-    value = layout.values[position] if layout.values else None
-    held = "" if value is None else values_text(value)
-    if not layout.on_device:
-        return [held]
-    index = index_text(layout, layout.blocks[position])
-    cells = _device_cells(layout.mesh, layout.hosts, position)
-    return [*cells, index, held if layout.addressable(position) else "not addressable"]

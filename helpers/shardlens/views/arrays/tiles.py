@@ -8,7 +8,7 @@ import numpy as np
 
 from shardlens.model.mesh import Groups, Mesh
 from shardlens.model.placement import ArrayLayout, Block
-from shardlens.views.arrays.placement_text import elided, number
+from shardlens.views.arrays.placement_text import abridged, number
 from shardlens.views.drawing import palette
 from shardlens.views.drawing.canvas import Box, Canvas, column, row
 from shardlens.views.drawing.fonts import text_width
@@ -50,11 +50,11 @@ def cell_for(values: Iterable[np.ndarray | None], *, tight: bool = False) -> Cel
 def ruled(canvas: Canvas, box: Box, rows: int, columns: int, fill: str) -> None:
     """A filled box, ruled into cells."""
     canvas.box(box, fill=fill, radius=3)
-    rule = palette.RULE if fill == palette.PAPER else palette.PAPER
+    colour, line = (palette.RULE, 0.5) if fill == palette.PAPER else (palette.PAPER, 1)
     for x in (box.x + box.width * i / columns for i in range(1, columns)):
-        canvas.line([(x, box.y), (x, box.bottom)], colour=rule, line=0.5 if fill == palette.PAPER else 1)
+        canvas.line([(x, box.y), (x, box.bottom)], colour=colour, line=line)
     for y in (box.y + box.height * i / rows for i in range(1, rows)):
-        canvas.line([(box.x, y), (box.right, y)], colour=rule, line=0.5 if fill == palette.PAPER else 1)
+        canvas.line([(box.x, y), (box.right, y)], colour=colour, line=line)
 
 
 def value_grid(value: np.ndarray, fill: str, cell: Cell) -> Canvas:
@@ -110,12 +110,9 @@ def badges(mesh: Mesh, copies: Groups, sign: str = "+", limit: int = 8) -> Canva
     def word(text: str) -> float:
         return canvas.text(x + 1, 0, text, size=SMALL, bold=text != "or").right + 3
 
-    for i, copy in enumerate(elided(len(copies), limit)):
+    for i, copy in enumerate(abridged(copies, limit)):
         x = word("or") if i and terms > 1 else x
-        for j, term in enumerate([None] if copy is None else elided(terms, limit)):
+        for j, position in enumerate(abridged(copy, limit) if copy else [None]):
             x = word(sign) if j else x
-            if copy is None or term is None:
-                x = word("…")
-            else:
-                x = canvas.badge(x, 0, mesh.device_id(copies[copy][term]), align="left").right + 2
+            x = word("…") if position is None else canvas.badge(x, 0, mesh.device_id(position), align="left").right + 2
     return canvas

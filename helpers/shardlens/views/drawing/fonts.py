@@ -102,14 +102,12 @@ def shorten(text: str, width: float, size: float = SIZE, *, bold: bool = False, 
     return text
 
 
-def wrap(
-    text: str, width: float, size: float = SIZE, *, bold: bool = False, mono: bool = False, cut: bool = True
-) -> list[str]:
-    """Break at spaces into lines no wider than `width`. A word that is wider is cut, unless `cut` is False."""
+def wrap(text: str, width: float, size: float = SIZE, *, bold: bool = False, mono: bool = False) -> list[str]:
+    """Break at spaces into lines no wider than `width`. A word that is wider is cut."""
     lines: list[str] = []
     for word in text.split(" "):
         if lines and text_width(f"{lines[-1]} {word}", size, bold=bold, mono=mono) <= width:
             lines[-1] += f" {word}"
         else:
-            lines.append(shorten(word, width, size, bold=bold, mono=mono) if cut else word)
+            lines.append(shorten(word, width, size, bold=bold, mono=mono))
     return lines
