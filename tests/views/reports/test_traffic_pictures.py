@@ -13,13 +13,12 @@ from jax.sharding import PartitionSpec as P
 from shardlens.model.mesh import Mesh
 from shardlens.model.report.program import Collective, EnclosingLoop, Finding, Operand, ProgramSummary
 from shardlens.model.report.sites import Sites, items
-from shardlens.model.report.timeline_steps import steps
 from shardlens.model.source import Source
 from shardlens.views.drawing import palette
 from shardlens.views.drawing.canvas import Shape
 from shardlens.views.reports.collective_picture import draw_collective, exchange
 from shardlens.views.reports.source_lines import draw_source_lines
-from shardlens.views.reports.timeline import draw_timeline
+from shardlens.views.reports.timeline import draw_timeline, steps
 from tests.facts import assert_facts
 
 MESH = Mesh(("dp", "tp"), (2, 4))

@@ -1,22 +1,22 @@
 """A pytree of arrays as one table, with the bytes that each puts on a device."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardlens.model.mesh import Mesh
 from shardlens.model.placement import ArrayLayout
+from shardlens.model.report.sites import any_layer, common_scope
 from shardlens.model.report.traffic import total
 from shardlens.model.units import format_bytes, plural
-from shardlens.views.arrays.placement_text import elided, where_text
-from shardlens.views.arrays.tiles import SMALL, badges, locator, note
+from shardlens.views.arrays.placement_text import abridged, where_text
+from shardlens.views.arrays.tiles import SMALL, locator, note
 from shardlens.views.drawing import palette
-from shardlens.views.drawing.canvas import WIDTH, Box, Canvas, flow, row
+from shardlens.views.drawing.canvas import WIDTH, Box, Canvas, flow
 from shardlens.views.drawing.document import aligned
 from shardlens.views.drawing.fonts import drawable, text_width
 from shardlens.views.drawing.picture import Picture
-from shardlens.views.reports.bars import bar, titled
+from shardlens.views.reports.bars import bar, largest, titled
 
 MOST_ROWS = 24
 _ROW = 26
@@ -43,13 +43,9 @@ class _Row(NamedTuple):
 def _rows(leaves: Sequence[tuple[str, ArrayLayout]]) -> list[_Row]:
     alike = defaultdict(list)
     for i, (path, layout) in enumerate(leaves):
-        family = re.sub(r"\d+", "*", path) if len(leaves) > MOST_ROWS // 2 else i
+        family = any_layer(path) if len(leaves) > MOST_ROWS // 2 else i
         alike[family, layout.type, layout.cuts, layout.mesh, layout.on_device].append((path, layout))
-    rows = []
-    for same in alike.values():
-        pieces = zip(*(re.split(r"(\d+)", path) for path, _ in same), strict=False)
-        rows.append(_Row("".join(p[0] if len(set(p)) == 1 else "*" for p in pieces), same[0][1], len(same)))
-    return rows
+    return [_Row(common_scope([path for path, _ in same]), same[0][1], len(same)) for same in alike.values()]
 
 
 def _bytes_by_device(rows: Sequence[_Row]) -> dict[int, int]:
@@ -77,8 +73,7 @@ def _summary(rows: Sequence[_Row], held: dict[int, int]) -> str:
 
 
 def _copies(layout: ArrayLayout, usual: str) -> str:
-    where = where_text(layout)
-    copies = f"{layout.copies:,} copies" if layout.copies > 1 else "1 copy"
+    where, copies = where_text(layout), plural(layout.copies, "copy")
     return copies if where == usual else where if layout.copies == 1 else f"{copies} {where}"
 
 
@@ -122,39 +117,35 @@ def _table(rows: Sequence[_Row], usual: str) -> Canvas:
 def _devices(held: dict[int, int]) -> Canvas:
     """What each device holds in all; the fullest first if they are too many to list."""
     devices = list(held) if len(held) <= 8 else sorted(held, key=lambda device: -held[device])
-    mesh = Mesh(("",), (len(devices),), tuple(devices))
-    parts = [
-        note("…")
-        if i is None
-        else row([badges(mesh, ((i,),)), note(format_bytes(held[devices[i]]), colour=palette.INK)], 4, "centre")
-        for i in elided(len(devices), 8 if len(devices) <= 8 else 5)
-    ]
-    for part in parts:
-        part.reserve(Box(part.bounds.x, part.bounds.centre[1] - 8, 1, 16))
+    parts = []
+    for device in abridged(devices, 8, 5):
+        if device is None:
+            part = note("…")
+            part.reserve(Box(0, -8, 1, 16))  # As high as a badge.
+        else:
+            part = Canvas()
+            badge = part.badge(0, 0, device, align="left")
+            part.text(badge.right + 4, 0, format_bytes(held[device]), size=SMALL)
+        parts.append(part)
     return flow(parts, 14)
 
 
 def draw_overview(leaves: Sequence[tuple[str, ArrayLayout]], others: int = 0) -> Picture:
-    """Draw a pytree of arrays as a table.
-
-    `leaves` are paths with their layouts; `others` counts the leaves that are not arrays.
-    """
+    """Draw a pytree as a table. `leaves` are its arrays, each with its path; `others` counts the other leaves."""
     rows = _rows(leaves)
     held = _bytes_by_device(rows)
     usual = Counter(where_text(layout) for _, layout in leaves).most_common(1)[0][0]
     everywhere = all(where_text(each.layout) == usual for each in rows)
     title = plural(len(leaves), "array") + (f" {usual}" if everywhere else f" {usual} unless noted")
     summary = _summary(rows, held)
-    ranked = sorted(range(len(rows)), key=lambda i: -(rows[i].held or 0))
-    shown, rest = [rows[i] for i in sorted(ranked[:MOST_ROWS])], [rows[i] for i in ranked[MOST_ROWS:]]
+    shown, rest = largest(rows, MOST_ROWS, lambda each: each.held or 0)
     notes = []
     if rest:
         size = format_bytes(total(each.held for each in rest))
         notes.append(f"Not listed: {plural(sum(each.leaves for each in rest), 'smaller array')}, {size} on one device.")
     if others:
-        notes.append(
-            f"Left out: {others:,} {'leaf that is not an array' if others == 1 else 'leaves that are not arrays'}."
-        )
+        what = "leaf that is not an array" if others == 1 else "leaves that are not arrays"
+        notes.append(f"Left out: {others:,} {what}.")
     keys = []
     if any(each.layout.copies > 1 for each in shown):
         keys.append("The pale part of a bar is spent on copies.")

@@ -15,8 +15,7 @@ from shardlens.views.drawing.canvas import WIDTH, Box, Canvas
 from shardlens.views.drawing.document import aligned
 from shardlens.views.drawing.fonts import text_width
 from shardlens.views.drawing.picture import Picture
-from shardlens.views.reports.bars import PASS_NAMES, PASSES, bar, caveats, over, program_title, titled
-from shardlens.views.reports.traffic_text import traffic_summary
+from shardlens.views.reports.bars import PASS_NAMES, PASSES, bar, largest, over, traffic_picture
 from shardlens.views.reports.wording import context
 
 MOST_LINES = 20
@@ -36,10 +35,6 @@ class _Line(NamedTuple):
     heading: bool = False
     helper: bool = False
     """Whether its traffic is on the lines below, by caller."""
-
-
-def _weight(shares: Sequence[Item]) -> float:
-    return sum(share.weight for share in shares)
 
 
 def _context(busy: list[int], code: Sequence[str]) -> list[int]:
@@ -99,13 +94,9 @@ def _listing(by_site: Mapping[Site, list[Item]], files: Mapping[str, Sequence[st
     return lines
 
 
-def _kept(shares: Sequence[Item]) -> list[Item]:
-    largest = sorted(shares, key=lambda share: -_weight([share]))[:_MOST_SHARES]
-    return [share for share in shares if any(share is one for one in largest)]
-
-
 def _draw(lines: Sequence[_Line]) -> Canvas:
-    shares = [share for line in lines for share in _kept(line.shares)]
+    by_line = [largest(line.shares, _MOST_SHARES, lambda share: share.weight) for line in lines]
+    shares = [share for kept, _ in by_line for share in kept]
     code_x = max(text_width(line.number, SMALL, mono=True) for line in lines) + 16
     amount = max(text_width(format_bytes(share.sent_bytes), 11, bold=True) for share in shares)
     name = min(max(text_width(over(share.kind, share.axes), 11) for share in shares), 190)
@@ -120,7 +111,7 @@ def _draw(lines: Sequence[_Line]) -> Canvas:
     right = longest + beside
     scale = longest / max(1, *(share.sent_bytes or 0 for share in shares))
     canvas, y = Canvas(), 0.0
-    for line in lines:
+    for line, (kept, smaller) in zip(lines, by_line, strict=True):
         if line.heading:
             y += 10
             canvas.text(0, y + 7, line.code, size=11, bold=True, colour=palette.MUTED, width=bar_x + right)
@@ -129,17 +120,13 @@ def _draw(lines: Sequence[_Line]) -> Canvas:
         indent = " " * min(len(line.code) - len(line.code.lstrip()) + 4, letters // 2)
         folded = textwrap.wrap(line.code, letters, subsequent_indent=indent, max_lines=3, placeholder=" …")
         texts = folded if line.shares else [line.code]
-        kept = _kept(line.shares)
-        more = len(line.shares) - len(kept)
-        height = _ROW * max(1, len(texts), len(kept) + bool(more))
+        height = _ROW * max(1, len(texts), len(kept) + bool(smaller))
         if kept:
             canvas.box(Box(0, y, bar_x + right, height), fill=palette.PANEL, radius=3)
         canvas.text(code_x - 10, y + _ROW / 2, line.number, size=SMALL, colour=palette.MUTED, mono=True, align="right")
+        ink, room = palette.INK if kept or line.helper else palette.MUTED, letters * letter
         for i, text in enumerate(texts):
-            colour = palette.INK if kept or line.helper else palette.MUTED
-            canvas.text(
-                code_x, y + _ROW * (i + 0.5), text, size=_CODE_SIZE, colour=colour, mono=True, width=letters * letter
-            )
+            canvas.text(code_x, y + _ROW * (i + 0.5), text, size=_CODE_SIZE, colour=ink, mono=True, width=room)
         for i, share in enumerate(kept):
             middle, colour = y + _ROW * (i + 0.5), PASSES[share.direction]
             bar(canvas, bar_x, middle, None if share.sent_bytes is None else share.sent_bytes * scale, colour)
@@ -147,8 +134,8 @@ def _draw(lines: Sequence[_Line]) -> Canvas:
             canvas.text(x, middle, format_bytes(share.sent_bytes), size=11, bold=True, align="right")
             canvas.text(x + 10, middle, over(share.kind, share.axes), size=11, width=name)
             canvas.text(x + name + 20, middle, PASS_NAMES[share.direction], size=SMALL, colour=colour, bold=True)
-        if more:
-            canvas.text(bar_x, y + height - _ROW / 2, f"and {more} smaller", size=SMALL, colour=palette.MUTED)
+        if smaller:
+            canvas.text(bar_x, y + height - _ROW / 2, f"and {len(smaller)} smaller", size=SMALL, colour=palette.MUTED)
         y += height + 2
     return canvas
 
@@ -175,14 +162,10 @@ def draw_source_lines(program: ProgramSummary, files: Mapping[str, Sequence[str]
         traffic[item.site].append(item)
     for shares in traffic.values():
         shares.sort(key=lambda item: (_ORDER.index(item.direction), item.kind, item.axes or ()))
-    heaviest = set(sorted(traffic, key=lambda site: -_weight(traffic[site]))[:MOST_LINES])
-    left_out = len(traffic) - len(heaviest)
-    notes = [f"Left out: {plural(left_out, 'line')} with less traffic."] if left_out else []
-    notes += caveats(program)
-    lines = _listing({site: shares for site, shares in traffic.items() if site in heaviest}, files, sites)
+    heaviest, left_out = largest(list(traffic), MOST_LINES, lambda site: sum(share.weight for share in traffic[site]))
+    notes = [f"Left out: {plural(len(left_out), 'line')} with less traffic."] if left_out else []
+    lines = _listing({site: traffic[site] for site in heaviest}, files, sites)
     keys = ["A bar is the bytes that one device sends in one call."] if lines else []
     if any(len({operand.source for operand in collective.operands}) > 1 for collective in program.collectives):
         keys.append("A collective that the compiler merged is shared out among its operands' lines.")
-    summary = traffic_summary(program)
-    canvas = titled(program_title(program), summary, [_draw(lines)] if lines else [], [*keys, *notes])
-    return Picture(canvas, "\n".join([summary, *_text(lines), *notes]))
+    return traffic_picture(program, [_draw(lines)] if lines else [], _text(lines), keys, notes)
