@@ -101,10 +101,8 @@ class Canvas:
         self.marks.append(Shape(outline(box, radius), True, fill, stroke, line, dashed))
         return self.reserve(box)
 
-    def polygon(
-        self, points: Sequence[Point], *, fill: str | None = None, stroke: str | None = None, line: float = 1
-    ) -> None:
-        self._add(Shape(tuple(points), True, fill, stroke, line, False))
+    def polygon(self, points: Sequence[Point], *, fill: str) -> None:
+        self._add(Shape(tuple(points), True, fill, None, 1, False))
 
     def line(
         self, points: Sequence[Point], *, colour: str = palette.MUTED, line: float = 1, dashed: bool = False
