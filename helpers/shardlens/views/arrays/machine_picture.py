@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from shardlens.model.mesh import Mesh
@@ -17,6 +18,7 @@ MOST_DRAWN = 1024
 _MOST_AXES = 6
 _SLOW = palette.device_colour(1)
 _GAP = 8
+_KEY = "Squares are {}s, and thick lines are links."
 
 Marks = Mapping[tuple[int, ...], int]
 """For each place in a slice or node that is to stand out, the number to write on it."""
@@ -91,7 +93,7 @@ def _device(canvas: Canvas, box: Box, mark: int | None) -> None:
         canvas.label(box, str(mark), size=10.5, colour=palette.PAPER)
 
 
-def _layer(topology: Topology, layer: int, pitch: float, marks: Marks | None) -> Canvas:
+def _layer(topology: Topology, layer: int, pitch: float, marks: Marks) -> Canvas:
     """The shorter side runs down the page."""
     (rows, wrap_rows, down), (columns, wrap_columns, _) = sorted(
         (topology.shape[dim], topology.wraps[dim], dim) for dim in (0, 1)
@@ -106,36 +108,41 @@ def _layer(topology: Topology, layer: int, pitch: float, marks: Marks | None) ->
         canvas.box(loop, stroke=palette.lighten(palette.BACKWARD, 0.2), radius=out / 2)
     for ends in [[(0, y), (right, y)] for y in ys] + [[(x, 0), (x, bottom)] for x in xs]:
         canvas.line(ends, colour=palette.INK, line=2)
-    for i, y in enumerate(ys):
-        for j, x in enumerate(xs):
-            chip = ((j, i, layer) if down else (i, j, layer))[: len(topology.shape)]
-            for core in range(cores):
-                mark = (marks or {}).get((*chip, core) if cores > 1 else chip)
-                _device(canvas, Box(x + (core - cores / 2) * side, y - side / 2, side, side), mark)
+    for (i, y), (j, x), core in product(enumerate(ys), enumerate(xs), range(cores)):
+        chip = ((j, i, layer) if down else (i, j, layer))[: len(topology.shape)]
+        mark = marks.get((*chip, core) if cores > 1 else chip)
+        _device(canvas, Box(x + (core - cores / 2) * side, y - side / 2, side, side), mark)
     return canvas
 
 
-def _scale(topology: Topology, small: bool) -> tuple[float, int]:
-    """The distance between a slice's chips, and how many of its layers there is room for."""
+def _slice(topology: Topology, marks: Marks, small: bool) -> tuple[Canvas, str]:
+    """Draw as many of a slice's layers as there is room for, and give the key to them."""
     (rows, columns), layers = sorted(topology.shape[:2]), math.prod(topology.shape[2:])
     width = 760 if topology.domains == 1 else 350
     pitch = min(48, width / columns, 300 / rows if layers == 1 and not small else 180 / rows)
     drawn = min(layers, 8, MOST_DRAWN // (rows * columns)) if pitch >= 10 else 0
+    if not drawn:
+        return Canvas(), "It has too many chips to draw."
     if topology.domains > 1:
-        pitch = max(min(pitch, width / (columns * drawn or 1)), min(pitch, 18))
+        pitch = max(min(pitch, width / (columns * drawn)), min(pitch, 18))
         drawn = min(drawn, max(1, int(width / (columns * pitch) + 1e-6)))
-    return pitch, drawn
-
-
-def _slice(topology: Topology, marks: Marks | None) -> Canvas:
-    pitch, drawn = _scale(topology, marks is not None)
     parts = [_layer(topology, layer, pitch, marks) for layer in range(drawn)]
-    if math.prod(topology.shape[2:]) > 1:
+    key = _KEY.format(topology.device_word)
+    if topology.on_chip:
+        key += " Two squares that touch are one chip."
+    if any(topology.wraps):
+        key += " A thin line is a wraparound link, which joins the two ends of a line into a ring."
+    if layers > 1:
         parts = [column([words(f"layer {i}", size=11), part], 6, "centre") for i, part in enumerate(parts)]
-    return flow(parts, 24) if topology.domains == 1 else row(parts, 12)
+        closed = ", and the last layer to the first" if topology.wraps[2] else ""
+        key += f" Not drawn: a link from each chip to its place in the next layer{closed}."
+    if drawn < layers:
+        key += f" {drawn} of the {layers} layers are shown."
+    return flow(parts, 24) if topology.domains == 1 else row(parts, 12), key
 
 
-def _node(topology: Topology, marks: Marks | None) -> Canvas:
+def _node(topology: Topology, marks: Marks) -> tuple[Canvas, str]:
+    """Draw a node's GPUs on their switch, and give the key to them."""
     canvas, gpus = Canvas(), topology.domain_size
     side, across = (17, 4) if topology.domains > 4 else (26, 4 if topology.domains > 3 else 8)
     if gpus > 8:  # A rack.
@@ -150,24 +157,25 @@ def _node(topology: Topology, marks: Marks | None) -> Canvas:
     for box in boxes if gpus > 1 else ():
         canvas.line([box.centre, (box.centre[0], switch.centre[1])], colour=palette.INK, line=2)
     for gpu, box in enumerate(boxes):
-        _device(canvas, box, (marks or {}).get((gpu,)))
+        _device(canvas, box, marks.get((gpu,)))
     if gpus > 1:
         canvas.label(canvas.box(switch, fill=palette.PAPER, stroke=palette.INK, line=2), "NVLink", size=10.5)
-    return canvas
+    return canvas, _KEY.format("GPU")
 
 
-def _machine(topology: Topology, axis: Axis | None = None) -> tuple[Canvas, int]:
-    """With the number of slices or nodes that there was room for."""
+def _machine(topology: Topology, axis: Axis | None = None) -> tuple[Canvas, str]:
+    """Draw as many slices or nodes as there is room for, with the devices of `axis` marked, and give the key."""
 
-    def domain(number: int) -> Canvas:
-        marks = axis and {place: i for i, (at, place) in enumerate(axis.places) if at == number}
-        return (_node if topology.is_gpu else _slice)(topology, marks)
+    def domain(number: int) -> tuple[Canvas, str]:
+        marks = {place: i for i, (at, place) in enumerate(axis.places) if at == number} if axis else {}
+        return _node(topology, marks) if topology.is_gpu else _slice(topology, marks, small=axis is not None)
 
     if topology.domains == 1:
-        return domain(0), 1
+        return domain(0)
     canvas, frames = Canvas(), list[Box]()
     for number in range(topology.domains):
-        inside = column([words(f"{topology.domain_word} {number}", size=11), domain(number)], 8, "centre")
+        drawing, key = domain(number)
+        inside = column([words(f"{topology.domain_word} {number}", size=11), drawing], 8, "centre")
         left = frames[-1].right + _GAP if frames else 0
         frame = Box(left, 0, inside.bounds.width + 2 * _GAP, inside.bounds.height + 2 * _GAP)
         if frames and frame.right > WIDTH:
@@ -178,27 +186,9 @@ def _machine(topology: Topology, axis: Axis | None = None) -> tuple[Canvas, int]
     network = Box(0, frames[0].bottom + 12, frames[-1].right, 18)
     canvas.box(network, fill=palette.lighten(_SLOW, 0.85), stroke=_SLOW, radius=4)
     canvas.label(network, topology.levels[-1].name, size=10.5)
-    return canvas, len(frames)
-
-
-def _key(topology: Topology, domains: int, small: bool) -> str:
-    key = f"Squares are {topology.device_word}s, and thick lines are links."
-    if not topology.is_gpu:
-        layers, drawn = math.prod(topology.shape[2:]), _scale(topology, small)[1]
-        if not drawn:
-            return "It has too many chips to draw."
-        if topology.on_chip:
-            key += " Two squares that touch are one chip."
-        if any(topology.wraps):
-            key += " A thin line is a wraparound link, which joins the two ends of a line into a ring."
-        if layers > 1:
-            closed = ", and the last layer to the first" if topology.wraps[2] else ""
-            key += f" Not drawn: a link from each chip to its place in the next layer{closed}."
-        if drawn < layers:
-            key += f" {drawn} of the {layers} layers are shown."
-    if domains < topology.domains:
-        key += f" {domains} of the {topology.domains:,} {topology.domain_word}s are shown."
-    return key
+    if len(frames) < topology.domains and drawing.marks:  # Slices that are too large to draw are empty.
+        key += f" {len(frames)} of the {topology.domains:,} {topology.domain_word}s are shown."
+    return canvas, key
 
 
 def _page(title: str, facts: Sequence[str], parts: Sequence[Canvas], key: str) -> Canvas:
@@ -207,13 +197,10 @@ def _page(title: str, facts: Sequence[str], parts: Sequence[Canvas], key: str) -
 
 
 def draw_machine(topology: Topology) -> Picture:
-    """Draw a machine's chips and links.
-
-    Chips carry no numbers, since which device is which chip depends on the mesh.
-    """
+    """Draw a machine's chips and links. Chips carry no numbers: which device is which chip depends on the mesh."""
     title, *facts = _facts(topology)
-    drawing, domains = _machine(topology)
-    return Picture(_page(title, facts, [drawing], _key(topology, domains, False)), "\n".join([title, *facts]))
+    drawing, key = _machine(topology)
+    return Picture(_page(title, facts, [drawing], key), "\n".join([title, *facts]))
 
 
 def _caption(axis: Axis, topology: Topology) -> str:
@@ -231,6 +218,6 @@ def draw_mesh_on(mesh: Mesh, axes: Sequence[Axis], topology: Topology, notes: Se
     drawn = [_machine(topology, axis) for axis in axes[:_MOST_AXES]] or [_machine(topology)]
     panels = [column([words(text, bold=True), part], 8) for text, (part, _) in zip(captions, drawn, strict=False)]
     key = "Dark squares are the group of the mesh's first device, numbered along the axis where there is room."
-    key += f" {_key(topology, drawn[0][1], True)}"
+    key += f" {drawn[0][1]}"
     parts = [flow(panels, 28) if panels else drawn[0][0], *map(words, [*captions[_MOST_AXES:], *notes])]
     return Picture(_page(title, facts, parts, key), "\n".join([title, *facts, *captions, *notes]))
