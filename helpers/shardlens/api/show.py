@@ -7,15 +7,18 @@ from typing import Any
 
 import jax
 
+from shardlens.api.machine import show_machine
 from shardlens.model.errors import ShardlensError
 from shardlens.model.mesh import Mesh
 from shardlens.model.placement import ArrayLayout
 from shardlens.model.report.program import Collective, Finding, ProgramSummary
 from shardlens.runtime.observe import shards
 from shardlens.views.arrays.mesh_picture import draw_mesh
+from shardlens.views.arrays.overview import draw_overview
 from shardlens.views.arrays.placement_picture import draw_placements, placement_canvas
 from shardlens.views.arrays.placement_text import placement_text
 from shardlens.views.drawing.picture import Picture
+from shardlens.views.reports.collective_picture import draw_collective
 
 _MOST_NAMED = 6
 """More named arrays than this are drawn as an overview."""
@@ -55,9 +58,8 @@ class Placement(Picture):
         layout, source = self._layout, self._source
         if not layout.on_device:
             return ()
-        devices = shards.devices_of(
-            source if isinstance(source, jax.sharding.Sharding) else getattr(source, "sharding", None)
-        )
+        sharding = source if isinstance(source, jax.sharding.Sharding) else getattr(source, "sharding", None)
+        devices = shards.devices_of(sharding)
         return tuple(
             Shard(devices[p] if devices else layout.mesh.device_id(p), layout.index(block), partial(self._value, p))
             for p, block in enumerate(layout.blocks)
@@ -93,8 +95,6 @@ def show(*things: Any, shape: Any = None, **named: Any) -> Any:
     - `show(mesh, target="h100:2x8")`: where each axis of a mesh lies on them, and which links it uses
     """
     if len(things) == 1 and list(named) == ["target"] and isinstance(things[0], _MESHES) and shape is None:
-        from shardlens.api.machine import show_machine
-
         return show_machine(named["target"], _mesh_of(things[0]))
     if len(things) + bool(named) != 1:
         raise ShardlensError("sl.show takes one thing, as in sl.show(x), or several by name, as in sl.show(x=x, w=w).")
@@ -115,9 +115,9 @@ def show(*things: Any, shape: Any = None, **named: Any) -> Any:
 
 
 def _show_one(thing: Any, name: str, shape: Any) -> Picture:
+    if isinstance(thing, Placement):
+        return Placement(thing._layout, name or thing._name, thing._source)
     if _is_placeable(thing):
-        if isinstance(thing, Placement):
-            return Placement(thing._layout, name or thing._name, thing._source)
         return Placement(_layout(thing, shape), name, thing)
     if isinstance(thing, jax.sharding.Mesh | jax.sharding.AbstractMesh):
         mesh = _mesh_of(thing)
@@ -126,14 +126,10 @@ def _show_one(thing: Any, name: str, shape: Any) -> Picture:
     if isinstance(thing, Mesh):
         return draw_mesh(thing)
     if isinstance(thing, Collective | Finding):
-        from shardlens.views.reports.collective_picture import draw_collective
-
         return draw_collective(thing.collective if isinstance(thing, Finding) else thing)
     if isinstance(getattr(thing, "program", None), ProgramSummary):
         return thing.timeline()
     if isinstance(thing, str):
-        from shardlens.api.machine import show_machine
-
         return show_machine(thing)
     return _overview({name: thing} if name else thing, shape)
 
@@ -165,8 +161,6 @@ def _layout(thing: Any, shape: Any, *, values: bool = True) -> ArrayLayout:
 
 
 def _overview(tree: Any, shape: Any) -> Picture:
-    from shardlens.views.arrays.overview import draw_overview
-
     leaves = jax.tree.leaves_with_path(tree, is_leaf=_is_placeable)
     arrays = [(jax.tree_util.keystr(path, simple=True, separator="."), x) for path, x in leaves if _is_placeable(x)]
     if not arrays:

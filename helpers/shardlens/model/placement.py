@@ -80,17 +80,10 @@ class ArrayLayout:
                 )
             cuts.append(cut)
             pieces.append(piece.tolist())
-        return cls(
-            tuple(shape),
-            mesh,
-            tuple(cuts),
-            tuple(zip(*pieces, strict=True)) if pieces else ((),) * mesh.size,
-            tuple(entries),
-            dtype,
-            itemsize,
-            tuple(axis for axis in mesh.axes if axis in unreduced),
-            tuple(axis for axis in mesh.axes if axis in reduced),
-        )
+        blocks = tuple(zip(*pieces, strict=True)) if pieces else ((),) * mesh.size
+        unreduced = tuple(axis for axis in mesh.axes if axis in unreduced)
+        reduced = tuple(axis for axis in mesh.axes if axis in reduced)
+        return cls(tuple(shape), mesh, tuple(cuts), blocks, tuple(entries), dtype, itemsize, unreduced, reduced)
 
     def filled(self, whole: np.ndarray | None = None) -> "ArrayLayout":
         """With each device's slice of `whole`, by default 0, 1, 2, ... A large or unreduced array stays empty."""

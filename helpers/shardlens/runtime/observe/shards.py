@@ -75,9 +75,14 @@ def layout_of(array: Any, *, values: bool = True) -> ArrayLayout:
 
 def layout_of_sharding(sharding: Sharding, shape: Any) -> ArrayLayout:
     """Describe where this sharding puts an array of this shape, whatever its element type."""
-    shape, devices = _checked_shape(shape), devices_of(sharding)
-    layout = _named_layout(sharding, shape) if isinstance(sharding, NamedSharding) else _other_layout(sharding, shape)
-    hosts = hosts_of(devices)
+    try:
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    except TypeError:
+        sizes = None
+    if sizes is None or any(size < 0 for size in sizes):
+        raise ShardlensError(f"A shape is a tuple of whole numbers, none negative, such as (8, 4). Got {shape!r}.")
+    layout = _named_layout(sharding, sizes) if isinstance(sharding, NamedSharding) else _other_layout(sharding, sizes)
+    hosts = hosts_of(devices_of(sharding))
     return dataclasses.replace(layout, hosts=hosts, viewer=jax.process_index()) if hosts else layout
 
 
@@ -150,16 +155,6 @@ def _other_layout(sharding: Sharding, shape: tuple[int, ...]) -> ArrayLayout:
     cuts = tuple(size // part if part else 1 for size, part in zip(shape, shard, strict=True))
     blocks = [tuple((s.start or 0) // (n or 1) for s, n in zip(indices[d], shard, strict=True)) for d in devices]
     return ArrayLayout(shape, mesh, cuts, tuple(blocks))
-
-
-def _checked_shape(shape: Any) -> tuple[int, ...]:
-    try:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
-    except TypeError:
-        sizes = (-1,)
-    if any(size < 0 for size in sizes):
-        raise ShardlensError(f"A shape is a tuple of whole numbers, none negative, such as (8, 4). Got {shape!r}.")
-    return sizes
 
 
 def check_alive(array: jax.Array) -> None:

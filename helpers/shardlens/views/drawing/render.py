@@ -8,6 +8,7 @@ from html import escape
 
 import numpy as np
 from matplotlib.backends.backend_agg import RendererAgg
+from matplotlib.colors import to_rgba
 from matplotlib.path import Path
 from matplotlib.transforms import Affine2D
 from PIL import Image, PngImagePlugin
@@ -36,12 +37,6 @@ def _text_path(text: str, bold: bool, mono: bool) -> Path:
     return _path(vertices, np.concatenate([one.codes for one in glyphs]))
 
 
-@lru_cache(maxsize=256)
-def _rgba(colour: str) -> tuple[float, float, float, float]:
-    red, green, blue = palette.channels(colour)
-    return red / 255, green / 255, blue / 255, 1.0
-
-
 def _baseline(label: Label) -> float:
     return label.box.y + label.box.height * (1 + CAP_HEIGHT) / 2
 
@@ -60,7 +55,7 @@ def to_png(marks: Sequence[Shape | Label], page: Box) -> bytes:
             x, y = round((mark.box.x - page.x) * SCALE), height - round((_baseline(mark) - page.y) * SCALE)
             pen.set_linewidth(0)
             where = Affine2D(np.array([[size, 0, x], [0, size, y], [0, 0, 1.0]]))
-            renderer.draw_path(pen, _text_path(mark.text, mark.bold, mark.mono), where, _rgba(mark.colour))
+            renderer.draw_path(pen, _text_path(mark.text, mark.bold, mark.mono), where, to_rgba(mark.colour))
             continue
         points = (np.array(mark.points + mark.points[:1] * mark.closed) - origin) * SCALE
         # Straight edges go on whole pixels, which keeps them sharp and the file small.
@@ -74,7 +69,7 @@ def to_png(marks: Sequence[Shape | Label], page: Box) -> bytes:
         pen.set_linewidth(mark.line if mark.stroke else 0)
         pen.set_foreground(mark.stroke or palette.INK)
         pen.set_dashes(0, _DASHES if mark.dashed else None)
-        renderer.draw_path(pen, _path(points, codes), flip, _rgba(mark.fill) if mark.fill else None)
+        renderer.draw_path(pen, _path(points, codes), flip, to_rgba(mark.fill) if mark.fill else None)
     image = Image.frombuffer("RGBA", (width, height), renderer.buffer_rgba(), "raw", "RGBA", 0, 1).convert("RGB")
     # By this note a page knows which images to recolour in a dark theme, and how far it may shrink one.
     file, note = io.BytesIO(), PngImagePlugin.PngInfo()
