@@ -138,7 +138,7 @@ def _noun(matmul: Node) -> str:
 
 
 def _callers(arrays: Intermediates) -> dict[Node, Source]:
-    """For each operation on a helper's line whose constraint has several callers, the line that calls it."""
+    """Where a helper's constraint is called from several lines, the calling line of each operation that it makes."""
     nested = {node: node.origin.stack for node in arrays.nodes if node.origin.stack[1:]}
     callers = defaultdict(set)
     for node in filter(is_constraint, nested):

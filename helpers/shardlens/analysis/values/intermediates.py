@@ -200,9 +200,8 @@ class Intermediates:
                 region = frame.region
                 if "manual_computation" in made.callees[0].name:
                     region = self._region(made, self.graph.sharding(made, 0) or Sharding(manual=True))
-                held[made] = self._walk(
-                    made.callees[0], operands, _Frame(region, frame.runs, self._origin(made, frame))
-                )
+                inside = _Frame(region, frame.runs, self._origin(made, frame))
+                held[made] = self._walk(made.callees[0], operands, inside)
             elif opcode == "while":
                 held[made] = carried = self._make(made, CARRY, [], frame)
                 condition, body = made.callees

@@ -25,8 +25,9 @@ def by_line(values: Sequence[Value], most: int) -> tuple[dict[Source | str, list
         groups[line, value.type, value.copies, bool(value.backward)].append(value)
     kept = set(sorted(groups, key=lambda key: -(groups[key][0].bytes or 0))[:most])
     lines: dict[Source | str, list[list[Value]]] = defaultdict(list)
-    for key in filter(kept.__contains__, groups):
-        lines[key[0]].append(groups[key])
+    for key, group in groups.items():
+        if key in kept:
+            lines[key[0]].append(group)
     files = list(dict.fromkeys(line.file for line in lines if isinstance(line, Source)))
 
     def place(line: Source | str) -> tuple[int, int]:
