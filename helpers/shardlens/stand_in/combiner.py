@@ -4,6 +4,7 @@ import heapq
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
+from shardlens.analysis.graph.dataflow import reachable
 from shardlens.model.hlo.graph import Computation, Instruction
 from shardlens.stand_in.editing import Module, Replaced, bytes_of, element_of, settle, tuple_shape
 
@@ -43,7 +44,7 @@ def _batches(module: Module, body: Computation) -> list[_Batch]:
         likeness = module.graph.groups[each], element_of(each), module.reduction(each)
         batch = filling.get(likeness)
         fits = batch and sum(map(bytes_of, (*batch.members, each))) <= _MOST_BYTES
-        if not batch or not fits or batch in _with_their_sources(sources[each]):
+        if not batch or not fits or batch in reachable(sources[each], lambda needed: needed.after):
             batches.append(batch := _Batch())
             if bytes_of(each) < _MOST_BYTES:
                 filling[likeness] = batch
@@ -51,13 +52,6 @@ def _batches(module: Module, body: Computation) -> list[_Batch]:
         batch.after |= sources[each]
         sources[each] = {batch}
     return batches
-
-
-def _with_their_sources(batches: set[_Batch]) -> set[_Batch]:
-    found, edge = set(batches), batches
-    while edge := {earlier for batch in edge for earlier in batch.after} - found:
-        found |= edge
-    return found
 
 
 def _delay_users(body: Computation, place: dict[Instruction, int]) -> None:

@@ -120,11 +120,11 @@ def _printed(computation: Computation, prefix: str) -> str:
 
 
 class Users(defaultdict[Instruction, list[Instruction]]):
-    """For each instruction of a computation, those that take it as an operand."""
+    """For each instruction of some computations, those that take it as an operand."""
 
-    def __init__(self, body: Computation) -> None:
+    def __init__(self, *bodies: Computation) -> None:
         super().__init__(list)
-        for user in body.instructions:
+        for user in (user for body in bodies for user in body.instructions):
             for operand in dict.fromkeys(user.operands):
                 self[operand].append(user)
 

@@ -1,11 +1,13 @@
 """The rules that keep arrays out of HBM: on the host, or in the fast memory beside a TPU's cores."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
+from shardlens.analysis.graph.dataflow import reachable
 from shardlens.model.hlo.graph import Computation, Instruction
 from shardlens.model.hlo.operations import UPDATES, VIEWS
 from shardlens.model.hlo.shapes import leaves, parse_shape
@@ -24,7 +26,7 @@ Place = tuple[Instruction, int | None]
 """An instruction's array, or one element of its tuple."""
 
 
-def _move(places: Collection[Place], space: str) -> None:
+def _move(places: Iterable[Place], space: str) -> None:
     """Write `space` into the layout of each of these arrays."""
     for each, index in places:
         if array := next(islice(_ARRAY.finditer(each.shape), index, None), None):
@@ -35,14 +37,13 @@ def _move(places: Collection[Place], space: str) -> None:
 def host_offloader(module: Module, host_arguments: Collection[int]) -> None:
     """HostOffloader: what lies between a MoveToHost and a MoveToDevice is on the host, and the two are copies."""
     moves = [each for body in module.bodies for each in body.instructions if _target(each).startswith("MoveTo")]
-    entry = module.graph.entry
-    assert entry
     starts = [each for each in moves if _target(each) == "MoveToHost"]
-    starts += [each for each in entry.instructions if each.opcode == "parameter" and each.index in host_arguments]
-    for each in (each for body in module.bodies for each in body.instructions) if starts else ():
-        if each.opcode == "copy" and (blank := each.operands[0]).opcode == "broadcast":  # One may go, and one stay.
-            each.opcode, each.operands, each.attributes = "broadcast", blank.operands, blank.attributes
-    _move(_spread(module, [(each, None) for each in starts]), HOST)
+    starts += [each for each in module.graph.parameters if each.index in host_arguments]
+    if starts:
+        for each in (each for body in module.bodies for each in body.instructions if each.opcode == "copy"):
+            if (blank := each.operands[0]).opcode == "broadcast":  # One may go, and one stay.
+                each.opcode, each.operands, each.attributes = "broadcast", blank.operands, blank.attributes
+        _move(reachable([(each, None) for each in starts], partial(_goes_with, users=Users(*module.bodies))), HOST)
     for body in module.bodies:
         replaced = {}
         for move in (each for each in moves if each.parent is body):
@@ -57,34 +58,28 @@ def _target(instruction: Instruction) -> str:
     return (instruction.opcode == "custom-call" and instruction.word("custom_call_target")) or ""
 
 
-def _spread(module: Module, pending: list[Place]) -> set[Place]:
-    """All that only moves these arrays, and all that shares their buffers, such as the zeros that a loop fills."""
-    users = {each: found for body in module.bodies for each, found in Users(body).items()} if pending else {}
-    found: set[Place] = set()
-    while pending:
-        if (place := pending.pop()) in found:
-            continue
-        found.add(place)
-        each, index = place
-        if each.opcode == "get-tuple-element":
-            pending.append((each.operands[0], each.index))
-        elif each.opcode == "tuple" and index is not None:
-            pending.append((each.operands[index], None))
-        elif each.opcode in ("while", "opt-barrier", "dynamic-update-slice"):
-            pending.append((each.operands[0], index))
-        for callee in each.callees if each.opcode == "while" else ():
-            pending += [(inner, index) for inner in callee.instructions if inner.opcode == "parameter"]
-            pending += [(callee.root, index)] if callee is each.callees[1] and callee.root else []
-        if each is each.parent.root:
-            pending += [(caller, index) for caller in each.parent.callers if caller.opcode == "while"]
-        for user in users.get(each, ()):
-            if user.opcode == "get-tuple-element":
-                pending += [(user, None)] if user.index == index else []
-            elif user.opcode == "tuple":
-                pending += [(user, number) for number, operand in enumerate(user.operands) if operand is each]
-            elif user.opcode in ("while", "opt-barrier", "copy", *_PASSES_ON):
-                pending.append((user, index))
-    return found
+def _goes_with(place: Place, users: Users) -> Iterator[Place]:
+    """What only moves this array, and what shares its buffer, such as the zeros that a loop fills."""
+    each, index = place
+    if each.opcode == "get-tuple-element":
+        yield each.operands[0], each.index
+    elif each.opcode == "tuple" and index is not None:
+        yield each.operands[index], None
+    elif each.opcode in ("while", "opt-barrier", "dynamic-update-slice"):
+        yield each.operands[0], index
+    if each.opcode == "while":
+        condition, body = each.callees
+        inside = (*condition.instructions, *body.instructions)
+        yield from ((inner, index) for inner in inside if inner.opcode == "parameter" or inner is body.root)
+    if each is each.parent.root:
+        yield from ((caller, index) for caller in each.parent.callers if caller.opcode == "while")
+    for user in users[each]:
+        if user.opcode == "get-tuple-element" and user.index == index:
+            yield user, None
+        elif user.opcode == "tuple":
+            yield from ((user, number) for number, operand in enumerate(user.operands) if operand is each)
+        elif user.opcode in ("while", "opt-barrier", "copy", *_PASSES_ON):
+            yield user, index
 
 
 def memory_space_assignment(module: Module) -> None:

@@ -3,7 +3,6 @@
 import os
 import queue
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -86,21 +85,21 @@ def run_jobs(
         results[number] = job()
         free.put(worker)
 
+    def next_free() -> Worker:
+        while True:
+            show(len(results))
+            with suppress(queue.Empty):
+                return free.get(timeout=0.2)
+
     def hand_out() -> None:
         WORKER.start()
         free.put(WORKER)
         for number in range(1, workers):
             start(load, _extra_worker(number))
-        pending = deque(enumerate(makers))
+        for number, make in enumerate(makers):
+            start(run, next_free(), number, make())
         while len(results) < len(makers):
-            show(len(results))
-            try:
-                worker = free.get(timeout=0.2)
-            except queue.Empty:
-                continue
-            if pending:
-                number, make = pending.popleft()
-                start(run, worker, number, make())
+            next_free()
 
     try:
         hand_out()  # Written out here, the loop lets an interrupt slip past the handlers on Python 3.13.

@@ -1,6 +1,5 @@
 """An estimate of time, as a table and as plain data."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +10,7 @@ from shardlens.model.report.traffic import total
 from shardlens.model.units import first_few, format_bytes, format_seconds, plural
 from shardlens.views.drawing.document import Block, Paragraph, Row, Table
 from shardlens.views.reports.memory.memory_text import shortened
+from shardlens.views.reports.report_json import plain
 from shardlens.views.reports.wording import axes_text, context
 
 MOST_ROWS = 20
@@ -142,10 +142,7 @@ def cost_dict(cost: CostEstimate) -> dict[str, Any]:
         "collectives": [
             {"name": c.collective.name, **{name: getattr(c, name) for name in timings}} for c in cost.collectives
         ],
-        "operations": [
-            dataclasses.asdict(work) | {"callers": list(map(dataclasses.asdict, work.callers))}
-            for work in cost.operations
-        ],
+        "operations": plain(cost.operations),
         "notes": list(cost.notes),
         "unknown_kernels": list(cost.unknown_kernels),
     }

@@ -8,7 +8,9 @@ from shardlens.model.report.profile import CollectiveTime, MeasuredTimes
 from shardlens.model.source import Source
 from shardlens.model.units import format_bytes, format_seconds, plural, three_digits
 from shardlens.views.drawing.document import Block, Paragraph, Row, Table
-from shardlens.views.reports.time.cost_tables import MOST_ROWS, axes_text, percent
+from shardlens.views.reports.report_json import plain
+from shardlens.views.reports.time.cost_tables import MOST_ROWS, percent
+from shardlens.views.reports.wording import axes_text
 
 
 def summary(profile: MeasuredTimes) -> str:
@@ -53,9 +55,6 @@ def profile_dict(profile: MeasuredTimes) -> dict[str, Any]:
             {"name": c.collective.name, "seconds": c.seconds, "count": c.count, "total_seconds": c.total_seconds}
             for c in profile.collectives
         ],
-        "lines": [
-            {"source": source and {"file": source.file, "line": source.line}, "seconds": seconds}
-            for source, seconds in profile.lines.items()
-        ],
+        "lines": [{"source": plain(source), "seconds": seconds} for source, seconds in profile.lines.items()],
         "notes": list(profile.notes),
     }
