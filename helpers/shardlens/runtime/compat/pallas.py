@@ -15,6 +15,8 @@ from shardlens.model.kernel_launch import UNKNOWN_LINE, BufferRegion, KernelStep
 from shardlens.model.source import Source, is_library
 from shardlens.runtime.compat.versions import private_api
 
+_NEEDS_ID = "A barrier needs `compiler_params=pltpu.CompilerParams(collective_id=0)`."
+
 
 @private_api
 def reset_interpreter() -> None:
@@ -68,6 +70,10 @@ def interpreting(recorder: Any) -> Any:
         in_kernel.append(line())
         try:
             return walk(jaxpr, *args, token=token, **context)
+        except ValueError as error:  # From JAX 0.12.2 on, such a barrier is refused before the kernel runs.
+            if "collective_id has to be specified" in str(error):
+                raise ShardlensError(_NEEDS_ID) from None
+            raise
         finally:
             in_kernel.pop()
 
@@ -118,7 +124,7 @@ def _interpret_step(recorder: Any, function: Any, values: tuple, source: Any) ->
         case "get_barrier_semaphore", [_, semaphore] if semaphore is not None:
             recorder.barrier(semaphore)
         case "get_barrier_semaphore", _:
-            raise ShardlensError("A barrier needs `compiler_params=pltpu.CompilerParams(collective_id=0)`.")
+            raise ShardlensError(_NEEDS_ID)
         case ("get" | "store" | "swap") as name, [device, _, _, buffer, at, *_]:
             recorder.take(device, KernelStep("read" if name == "get" else "write", source, region(device, buffer, at)))
         case ("semaphore_wait" | "dma_wait") as name, [device, _, semaphore, amount]:
