@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardlens.analysis.semaphores import deliveries, find_faults, rows
+from shardlens.analysis.semaphores import analyse
 from shardlens.model.kernel_launch import BufferRegion, KernelStep, Launch, StepPlace
 from shardlens.model.source import Source
 
@@ -96,16 +96,16 @@ def launches(draw):
 def test_agrees_with_every_interleaving(launch):
     raced, (end,) = search(launch)
     # A real record stops at the wait that never ends.
-    faults = find_faults(launch_of(*(steps[: taken + 1] for steps, taken in zip(launch.steps, end, strict=True))))
+    faults = analyse(launch_of(*(steps[: taken + 1] for steps, taken in zip(launch.steps, end, strict=True))))
     assert bool(faults.conflicts) == raced
     assert set(faults.stuck) == {(d, taken) for d, taken in enumerate(end) if taken < len(launch.steps[d])}
 
 
 def test_a_wait_for_half_of_a_copy_orders_nothing():
     whole = KernelStep("copy", HERE, BufferRegion(0), BufferRegion(1), 1, 0, SEND, 8)
-    halves = find_faults(launch_of([whole, wait(SEND, 8)], [wait(0, 4), use("read", 1), wait(0, 4)]))
+    halves = analyse(launch_of([whole, wait(SEND, 8)], [wait(0, 4), use("read", 1), wait(0, 4)]))
     assert [(one.place, other.place) for one, other in halves.conflicts] == [((0, 0), (1, 1))]
-    assert not find_faults(launch_of([whole, wait(SEND, 8)], [wait(0, 4), wait(0, 4), use("read", 1)])).conflicts
+    assert not analyse(launch_of([whole, wait(SEND, 8)], [wait(0, 4), wait(0, 4), use("read", 1)])).conflicts
 
 
 def test_regions_overlap_only_where_every_dimension_does():
@@ -118,7 +118,7 @@ def test_regions_overlap_only_where_every_dimension_does():
 
 def test_a_wait_lies_below_every_signal_that_it_uses():
     launch = launch_of([wait(0, 2)], [signal(0, 0)], [use("read", 0), use("read", 0), signal(0, 0), signal(0, 0)])
-    row_of = rows(launch)
-    assert row_of[StepPlace(0, 0)] == 3
-    assert deliveries(launch, row_of) == [((1, 0), (0, 0)), ((2, 2), (0, 0))]
-    assert find_faults(launch).leftovers == {(0, 0): 1}
+    found = analyse(launch)
+    assert found.row_of[StepPlace(0, 0)] == 3
+    assert found.deliveries == [((1, 0), (0, 0)), ((2, 2), (0, 0))]
+    assert found.leftovers == {(0, 0): 1}

@@ -9,7 +9,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from shardlens.model.kernel_launch import Access, Faults, Launch, LaunchState, StepPlace
+from shardlens.model.kernel_launch import Access, Launch, LaunchAnalysis, LaunchState, StepPlace
 
 
 def _advance(state: LaunchState, held: StepPlace | None = None) -> tuple[int, ...]:
@@ -72,16 +72,17 @@ def _early_signals(launch: Launch) -> Iterator[StepPlace]:
                     yield StepPlace(device, number)
 
 
-def find_faults(launch: Launch) -> Faults:
+def analyse(launch: Launch) -> LaunchAnalysis:
     """Find a launch's races, early signals, deadlock and leftover counts."""
     end = LaunchState(launch)
     _advance(end)
     stuck = {place: end.counts[place.device, launch.step(place).semaphore] for place in end.pending()}
     leftovers = {counter: amount for counter, amount in sorted(end.counts.items()) if amount and not stuck}
-    return Faults(list(_conflicts(launch)), list(_early_signals(launch)), stuck, leftovers)
+    conflicts, early, row_of = list(_conflicts(launch)), list(_early_signals(launch)), _rows(launch)
+    return LaunchAnalysis(launch, conflicts, early, stuck, leftovers, row_of, _deliveries(launch, row_of))
 
 
-def rows(launch: Launch) -> dict[StepPlace, int]:
+def _rows(launch: Launch) -> dict[StepPlace, int]:
     """A row for each of the kernel's own steps, as if all took equally long: a wait lies below what ends it."""
     state, row = LaunchState(launch), 0
     found: dict[StepPlace, int] = {}
@@ -95,8 +96,8 @@ def rows(launch: Launch) -> dict[StepPlace, int]:
     return found | dict.fromkeys(state.pending(), row)
 
 
-def deliveries(launch: Launch, row_of: dict[StepPlace, int]) -> list[tuple[StepPlace, StepPlace]]:
-    """Each signal or copy to another device, and the wait that uses it up if all arrive in the order of their rows."""
+def _deliveries(launch: Launch, row_of: dict[StepPlace, int]) -> list[tuple[StepPlace, StepPlace]]:
+    """Pair the signals and copies with their waits, as if all arrived in the order of their rows."""
     arrivals: defaultdict[tuple[int, int | None], list[tuple[StepPlace, int]]] = defaultdict(list)
     waits: defaultdict[tuple[int, int | None], list[tuple[StepPlace, int]]] = defaultdict(list)
     for place in sorted(row_of, key=lambda place: (row_of[place], place)):

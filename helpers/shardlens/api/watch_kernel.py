@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from shardlens.analysis.semaphores import deliveries, find_faults, rows
+from shardlens.analysis.semaphores import analyse
 from shardlens.api.arguments import require_function, require_timeout
 from shardlens.model.kernel_launch import Launch, Race
 from shardlens.runtime.observe.kernel_recorder import record_kernels
@@ -25,11 +25,10 @@ class KernelRun:
     """A sentence for each semaphore that does not end at zero."""
 
     def __init__(self, result: Any, launches: list[Launch]) -> None:
-        self._launches = [(launch, find_faults(launch)) for launch in launches]
-        self.result = result
-        self.races = tuple(dict.fromkeys(race for each in self._launches for race in races(*each)))
-        self.deadlock = deadlock(*self._launches[-1])
-        self.leftovers = tuple(dict.fromkeys(line for each in self._launches for line in leftovers(*each)))
+        self.result, self._analyses = result, [analyse(launch) for launch in launches]
+        self.races = tuple(dict.fromkeys(race for each in self._analyses for race in races(each)))
+        self.deadlock = deadlock(self._analyses[-1])
+        self.leftovers = tuple(dict.fromkeys(line for each in self._analyses for line in leftovers(each)))
 
     @property
     def faults(self) -> tuple[str, ...]:
@@ -41,20 +40,19 @@ class KernelRun:
         """Each copy to another device: the sender's position in the mesh, the receiver's, and the bytes."""
         return [
             (device, step.peer, step.amount)
-            for launch, _ in self._launches
-            for device, steps in enumerate(launch.steps)
+            for each in self._analyses
+            for device, steps in enumerate(each.launch.steps)
             for step in steps
             if step.kind == "copy" and step.peer is not None and step.peer != device
         ]
 
     @functools.cached_property
     def picture(self) -> Picture:
-        faulty = (i for i, (_, faults) in enumerate(self._launches) if faults.racing or faults.leftovers)
-        shown = len(self._launches) - 1 if self.deadlock else next(faulty, 0)
-        launch, faults = self._launches[shown]
-        row_of = rows(launch)
-        note = f"This is launch {shown + 1} of {len(self._launches)}." if len(self._launches) > 1 else ""
-        return draw_kernel(launch, faults, row_of, deliveries(launch, row_of), self.faults, note)
+        count = len(self._analyses)
+        faulty = (i for i, each in enumerate(self._analyses) if each.marks or each.leftovers)
+        shown = count - 1 if self.deadlock else next(faulty, 0)
+        note = f"This is launch {shown + 1} of {count}." if count > 1 else ""
+        return draw_kernel(self._analyses[shown], self.faults, note)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> Any:
         return self.picture._repr_mimebundle_(include, exclude)

@@ -6,6 +6,7 @@ Devices are counted by their position in the flattened mesh, as the kernel count
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from shardlens.model.source import Source
@@ -121,7 +122,10 @@ class Access(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Faults:
+class LaunchAnalysis:
+    """What can go wrong in a launch, and an order in which to draw its steps."""
+
+    launch: Launch
     conflicts: Sequence[tuple[Access, Access]]
     """A copy's use of memory and another, at least one a write, that can happen in either order."""
     early: Sequence[StepPlace]
@@ -130,10 +134,15 @@ class Faults:
     """The waits that never end, and what each one's semaphore holds."""
     leftovers: Mapping[tuple[int, int | None], int]
     """By device and semaphore, the counts that are not back at zero when every device has finished."""
+    row_of: Mapping[StepPlace, int]
+    deliveries: Sequence[tuple[StepPlace, StepPlace]]
+    """Each signal or copy to another device, and the wait that uses it up."""
 
-    @property
-    def racing(self) -> set[StepPlace]:
-        return {access.place for conflict in self.conflicts for access in conflict} | set(self.early)
+    @cached_property
+    def marks(self) -> dict[StepPlace, str]:
+        """The steps that take part in a "race", or are "stuck"."""
+        racing = [*(access.place for conflict in self.conflicts for access in conflict), *self.early]
+        return dict.fromkeys(racing, "race") | dict.fromkeys(self.stuck, "stuck")
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,16 +5,8 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from shardlens.model.kernel_launch import (
-    UNKNOWN_LINE,
-    Access,
-    BufferRegion,
-    Faults,
-    KernelStep,
-    Launch,
-    Race,
-    StepPlace,
-)
+from shardlens.model.kernel_launch import UNKNOWN_LINE, Access, BufferRegion, Launch, LaunchAnalysis, Race, StepPlace
+from shardlens.model.source import Source
 from shardlens.model.units import format_bytes, listed, plural, printable
 from shardlens.views.drawing import palette
 from shardlens.views.drawing.canvas import WIDTH, Box, Canvas, column, words
@@ -53,10 +45,10 @@ def _describe(launch: Launch, place: StepPlace) -> str:
     return f"{step.kind} {_region(launch, step.region)}"
 
 
-def races(launch: Launch, faults: Faults) -> list[Race]:
+def races(found: LaunchAnalysis) -> list[Race]:
     """Describe a launch's races. Conflicts between the same two lines are one race."""
-    owners = defaultdict(set)
-    for copy, other in faults.conflicts:
+    launch, owners = found.launch, defaultdict(set)
+    for copy, other in found.conflicts:
         buffer = _region(launch, BufferRegion(copy.region.buffer))
         if launch.step(other.place).kind == "allocate":
             told = f"{_use(launch, copy)} can come before the device has set that memory aside. {_BARRIER}"
@@ -65,8 +57,8 @@ def races(launch: Launch, faults: Faults) -> list[Race]:
             second = "another from the same line" if first == second else second
             told = f"{first} and {second} can happen in either order."
         owners[buffer, told].add(launch.device_ids[copy.owner])
-    for step in map(launch.step, faults.early):
-        told = f"the signal{_code(step, ' at ')} can come before the device has entered the kernel. {_BARRIER}"
+    for step in map(launch.step, found.early):
+        told = f"the signal{_code(step.source, ' at ')} can come before the device has entered the kernel. {_BARRIER}"
         owners[_semaphore(launch, step.semaphore), told].add(launch.device_ids[step.peer or 0])
     return [
         Race(buffer, tuple(sorted(ids)), f"Race for {buffer} on {_devices(ids)}: {told}")
@@ -74,13 +66,13 @@ def races(launch: Launch, faults: Faults) -> list[Race]:
     ]
 
 
-def deadlock(launch: Launch, faults: Faults) -> str | None:
-    if not faults.stuck:
+def deadlock(found: LaunchAnalysis) -> str | None:
+    if not found.stuck:
         return None
-    waiters = defaultdict(list)
-    for place, held in faults.stuck.items():
+    launch, waiters = found.launch, defaultdict(list)
+    for place, held in found.stuck.items():
         step, wanted = launch.step(place), _describe(launch, place).removeprefix("wait ")
-        what = f"{wanted}, which holds {_amount(launch, step.semaphore, held)}{_code(step, ', at ')}"
+        what = f"{wanted}, which holds {_amount(launch, step.semaphore, held)}{_code(step.source, ', at ')}"
         waiters[what].append(launch.device_ids[place.device])
     sentences = [f"{_subject(ids, 'waits', 'wait')} {what}." for what, ids in waiters.items()]
     if finished := set(launch.device_ids).difference(*waiters.values()):
@@ -88,9 +80,9 @@ def deadlock(launch: Launch, faults: Faults) -> str | None:
     return f"Deadlock. {' '.join(sentences)} Nothing more will arrive."
 
 
-def leftovers(launch: Launch, faults: Faults) -> list[str]:
-    holders = defaultdict(list)
-    for (device, semaphore), amount in faults.leftovers.items():
+def leftovers(found: LaunchAnalysis) -> list[str]:
+    launch, holders = found.launch, defaultdict(list)
+    for (device, semaphore), amount in found.leftovers.items():
         holders[_semaphore(launch, semaphore), _amount(launch, semaphore, amount)].append(launch.device_ids[device])
     return [
         f"Left over: {name} ends at {amount} on {_devices(ids)}. A semaphore must end at zero, so a wait is missing "
@@ -102,17 +94,17 @@ def leftovers(launch: Launch, faults: Faults) -> list[str]:
 def _use(launch: Launch, access: Access) -> str:
     step, verb = launch.step(access.place), "write" if access.writes else "read"
     if step.kind == "copy":
-        return f"the {verb} by the copy{_code(step, ' started at ')}"
+        return f"the {verb} by the copy{_code(step.source, ' started at ')}"
     if step.source is None:
         return f"Pallas's own {verb}, as it {'fetches an input' if access.writes else 'stores the result'},"
-    return f"the {verb}{_code(step, ' at ')}"
+    return f"the {verb}{_code(step.source, ' at ')}"
 
 
-def _code(step: KernelStep, lead: str) -> str:
-    if step.source is None or step.source == UNKNOWN_LINE:
+def _code(source: Source | None, lead: str) -> str:
+    if source is None or source == UNKNOWN_LINE:
         return ""
-    code = linecache.getline(step.source.file, step.source.line).partition("  #")[0].strip()
-    return f"{lead}{step.source}" + (f" (`{printable(code)}`)" if code else "")
+    code = linecache.getline(source.file, source.line).partition("  #")[0].strip()
+    return f"{lead}{source}" + (f" (`{printable(code)}`)" if code else "")
 
 
 def _devices(ids: Collection[int]) -> str:
@@ -140,34 +132,28 @@ def _region(launch: Launch, region: BufferRegion | None) -> str:
     return launch.buffers.get(region.buffer, "a buffer") + (f"[{index}]" if index else "")
 
 
-def draw_kernel(
-    launch: Launch,
-    faults: Faults,
-    row_of: Mapping[StepPlace, int],
-    arrows: Sequence[tuple[StepPlace, StepPlace]],
-    sentences: Sequence[str],
-    note: str,
-) -> Picture:
+def draw_kernel(found: LaunchAnalysis, sentences: Sequence[str], note: str) -> Picture:
     """A column for each device, with time running downwards, under the faults' `sentences`."""
-    marks = dict.fromkeys(faults.racing, "race") | dict.fromkeys(faults.stuck, "stuck")
-    devices, rows, cuts = _window(launch, row_of, marks)
+    launch, marks = found.launch, found.marks
+    devices, rows, cuts = _window(found)
     labels = {
         place: _describe(launch, place) + (f" ({marks[place]})" if place in marks else "")
-        for place in sorted(row_of)
-        if place.device in devices and row_of[place] in rows
+        for place, row in sorted(found.row_of.items())
+        if place.device in devices and row in rows
     }
     verdict = list(sentences[:_MAX_FAULTS]) or [_SOUND]
     if len(sentences) > _MAX_FAULTS:
         verdict.append(f"And {len(sentences) - _MAX_FAULTS:,} more, in .faults.")
     remarks = " ".join(filter(None, [note, *cuts]))
 
-    chart = _chart(launch, devices, labels, row_of, marks, arrows)
+    chart = _chart(found, devices, labels)
     width = max(chart.bounds.width, 560)
     colour = palette.ALERT if sentences else palette.INK
     heading = column(
         [words(line.replace("`", ""), colour=colour, bold=not sentences, width=width) for line in verdict], 8
     )
-    key = words(f"{_KEY if arrows else 'Time runs downwards.'} {remarks}", size=11, colour=palette.MUTED, width=width)
+    legend = _KEY if found.deliveries else "Time runs downwards."
+    key = words(f"{legend} {remarks}", size=11, colour=palette.MUTED, width=width)
 
     lines = [textwrap.fill(line, 116, break_on_hyphens=False) for line in verdict]
     for device in devices:
@@ -176,12 +162,12 @@ def draw_kernel(
     return Picture(column([heading, chart, key], 16), "\n".join([*lines, remarks]).strip())
 
 
-def _window(
-    launch: Launch, row_of: Mapping[StepPlace, int], marks: Mapping[StepPlace, str]
-) -> tuple[range, range, list[str]]:
+def _window(found: LaunchAnalysis) -> tuple[range, range, list[str]]:
     """The devices and rows to draw, which hold the first fault, and a sentence for each that is cut."""
-    devices, rows = len(launch.steps), max(row_of.values(), default=-1) + 1
-    marked = [(marks[place] == "race", row_of[place], place.device) for place in marks if place in row_of]
+    devices, rows = len(found.launch.steps), max(found.row_of.values(), default=-1) + 1
+    marked = [
+        (found.marks[place] == "race", row, place.device) for place, row in found.row_of.items() if place in found.marks
+    ]
     _, row, device = min(marked, default=(False, 0, 0))
     left = max(0, min(device - _MAX_DEVICES // 2, devices - _MAX_DEVICES))
     top = max(0, min(row - _MAX_ROWS // 2, rows - _MAX_ROWS))
@@ -194,19 +180,13 @@ def _window(
     return across, down, cuts
 
 
-def _chart(
-    launch: Launch,
-    devices: range,
-    labels: Mapping[StepPlace, str],
-    row_of: Mapping[StepPlace, int],
-    marks: Mapping[StepPlace, str],
-    arrows: Sequence[tuple[StepPlace, StepPlace]],
-) -> Canvas:
+def _chart(found: LaunchAnalysis, devices: range, labels: Mapping[StepPlace, str]) -> Canvas:
+    launch, row_of, marks = found.launch, found.row_of, found.marks
     gap = {1: 0, 2: 110, 3: 40, 4: 24}.get(len(devices), 14)
     width = min(_WIDEST_BOX, (WIDTH - 2 * _OUTER_LANE - gap * (len(devices) - 1)) / len(devices))
     lefts = {device: i * (width + gap) for i, device in enumerate(devices)}
     lines = {place: wrap(label, width - 10, _SIZE) for place, label in labels.items()}
-    drawn = [(start, end) for start, end in arrows if start in labels and end in labels]
+    drawn = [(start, end) for start, end in found.deliveries if start in labels and end in labels]
     crossed = {row_of[start] for start, _ in drawn}
 
     boxes: dict[StepPlace, Box] = {}
