@@ -10,10 +10,10 @@ from shardlens.model.errors import ShardlensError
 from shardlens.model.mesh import Mesh
 from shardlens.readers import load_module
 from shardlens.readers.mlir.annotations import Annotation, annotations, refusal
-from shardlens.readers.mlir.attributes import Span
 from shardlens.readers.mlir.compilable import check_shardings
 from shardlens.readers.mlir.gspmd import Tiling
 from shardlens.readers.mlir.module import MlirModule, modules_in
+from shardlens.readers.mlir.syntax import Span
 
 
 def to_shardy(text: str | bytes | os.PathLike) -> str:

@@ -67,7 +67,7 @@ class _Scanner:
                 continue
             if current is None:
                 if opening := _PRINTED_OPENING.fullmatch(line):
-                    self.table, self.current = None, self._open(opening[1], at)
+                    self._open(opening[1], at)
                 else:
                     used = self._other(line, at)
             elif match := as_printed(line):
@@ -187,22 +187,23 @@ class _Scanner:
             return None
         if self.current and self.current.name:
             self.module.problems.append(f"The computation that starts on line {self.current.line} has no end.")
-        self.current = self._open(match[2], at)
+        opened = self._open(match[2], at)
         if match[1]:
             if self.module.entry:
                 raise ShardlensError(f"A second ENTRY starts on line {at}. Read one module at a time.")
-            self.module.entry = self.current
+            self.module.entry = opened
         if inline:
             body = inline[2].rstrip()
             closes = body.count("}") > body.count("{")
             last = self._instruction(body[:-1] if closes else body, at) or self._skip(body, at)
             if closes:
-                self.current.closed, self.current = True, None
+                opened.closed, self.current = True, None
         return last
 
     def _open(self, name: str, at: int) -> Computation:
-        self.module.computations.append(Computation(name, at))
-        return self.module.computations[-1]
+        self.table, self.current = None, Computation(name, at)
+        self.module.computations.append(self.current)
+        return self.current
 
     def _instruction(self, line: str, at: int) -> int | None:
         """An instruction that is wrapped, stands outside any computation, or has parentheses among its operands."""
@@ -224,11 +225,9 @@ class _Scanner:
             parts = _split_arguments(joined[1:])
         if not parts:
             return None
-        if not self.current:
-            if self.module.header is not None and self.module.entry and self.module.entry.closed:
-                return None
-            self.current = self._open("", at)
-        self._add(match, *parts, at, self.current)
+        if not self.current and self.module.header is not None and self.module.entry and self.module.entry.closed:
+            return None
+        self._add(match, *parts, at, self.current or self._open("", at))
         return last
 
     def _skip(self, line: str, at: int) -> int:

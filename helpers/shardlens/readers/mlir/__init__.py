@@ -13,7 +13,6 @@ from shardlens.model.units import first_few
 from shardlens.readers.mlir.attributes import attribute, call_target, declared_name, tensors, unquote
 from shardlens.readers.mlir.doubts import MOST_NAMED, gaps, module_doubts
 from shardlens.readers.mlir.gspmd import parse_tiling
-from shardlens.readers.mlir.known_values import argument_sharding
 from shardlens.readers.mlir.module import MlirModule, modules_in
 from shardlens.readers.mlir.shardy import local
 from shardlens.readers.mlir.syntax import Op, descend
@@ -128,7 +127,7 @@ def _input_bytes(module: MlirModule, entry: Op) -> int | None:
     sizes = []
     try:
         for index, port in enumerate(module.arguments(entry)):
-            sharding, old = argument_sharding(module, entry, index), attribute(port.attributes, "mhlo.sharding")
+            sharding, old = module.argument_sharding(entry, index), attribute(port.attributes, "mhlo.sharding")
             tiling = parse_tiling(unquote(old)) if old else None
             pieces = sharding.pieces() if sharding else tiling.tiles if tiling else None
             sizes += [(local(tensor, pieces) if pieces else tensor).bytes for tensor in tensors(port.type)]

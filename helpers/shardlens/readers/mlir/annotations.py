@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from shardlens.model.errors import ShardlensError
 from shardlens.readers.mlir.attributes import (
-    Span,
     attribute,
     call_target,
     entries,
@@ -20,7 +19,7 @@ from shardlens.readers.mlir.attributes import (
 )
 from shardlens.readers.mlir.gspmd import Tiling, parse_tiling
 from shardlens.readers.mlir.module import MlirModule
-from shardlens.readers.mlir.syntax import STRING, VALUE, Op, descend
+from shardlens.readers.mlir.syntax import STRING, VALUE, Op, Span, descend
 
 _KEY = "mhlo.sharding"
 _ANY_KEY = re.compile(

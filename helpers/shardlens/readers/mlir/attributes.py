@@ -13,10 +13,7 @@ from shardlens.model.limits import MAX_NESTING
 from shardlens.model.mesh import Groups
 from shardlens.model.units import plural
 from shardlens.readers.groups import device_count
-from shardlens.readers.mlir.syntax import STRING, SYMBOL, Op
-
-Span = tuple[int, int]
-NUMBER = r"\d{1,18}(?!\d)"
+from shardlens.readers.mlir.syntax import NUMBER, STRING, SYMBOL, Op, Span
 
 _MARK = re.compile(rf"{STRING}|->|[(\[{{<>}}\]),:]")
 _ALIAS = re.compile(rf"{STRING}|[#!][\w$.\-]++")
@@ -88,6 +85,13 @@ def attribute(text: str, name: str) -> str | None:
         if mark == "," or depth < 0:
             return text[found[1] : offset].strip()
     return text[found[1] :].strip()
+
+
+def bracketed(text: str, name: str) -> str:
+    """The first bracket after `name =`, for the pretty forms, in which no comma ends a value."""
+    found = find_attribute(text, name)
+    opening = re.compile(r"[\[<{]").search(text, found[1]) if found else None
+    return text[opening.start() : closing(text, opening.start()) + 1] if opening else ""
 
 
 def integer(text: str, name: str) -> int | None:

@@ -14,21 +14,11 @@ from shardlens.model.hlo.shapes import Array
 from shardlens.model.mesh import Groups, Mesh
 from shardlens.model.units import plural
 from shardlens.readers.groups import AxisRef, groups_over, resolve_groups
-from shardlens.readers.mlir.attributes import (
-    NUMBER,
-    attribute,
-    call_target,
-    closing,
-    dense_rows,
-    integer,
-    items,
-    signature,
-    unquote,
-)
-from shardlens.readers.mlir.known_values import Scope, result_sharding
+from shardlens.readers.mlir.attributes import attribute, call_target, dense_rows, integer, items, signature, unquote
+from shardlens.readers.mlir.known_values import Scope
 from shardlens.readers.mlir.module import MlirModule
 from shardlens.readers.mlir.shardy import ShardySharding, axis_name, axis_refs, local, named_mesh
-from shardlens.readers.mlir.syntax import STRING, Op
+from shardlens.readers.mlir.syntax import NUMBER, STRING, Op
 
 _KINDS = {kind.replace("-", "_"): kind for kind in COLLECTIVES} | {"cross_replica_sum": "all-reduce"}
 _CUSTOM_CALLS = {"ragged_all_to_all": "ragged-all-to-all"} | {f"{kind}-start": kind for kind in COLLECTIVES}
@@ -42,12 +32,13 @@ _MESH_AXIS = re.compile(rf"name\s*=\s*({STRING})\s*,\s*size\s*=\s*({NUMBER})")
 _MOVE = re.compile(rf"(\{{.*\}})\s*:?\s*({NUMBER})\s*->\s*({NUMBER})", re.DOTALL)
 _GLOBAL_IDS = re.compile(r"\buse_global_device_ids\b(?!\s*=\s*false)")
 _PAIRS = "_xla_send_recv_source_target_pairs"
+_UNKNOWN = Array("", (), None, None, False, "unknown")
 
 
 class Exchange(NamedTuple):
     groups: Groups | None
-    operands: Sequence[Array | None]
-    results: Sequence[Array | None]
+    operands: list[Array]
+    results: list[Array]
     mesh: Mesh | None = None
     axes: tuple[str, ...] | None = None
     """Where the operation names them."""
@@ -97,7 +88,7 @@ def read_exchange(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> E
         has_channel, global_ids = bool(channel(text)), bool(_GLOBAL_IDS.search(re.sub(STRING, "", text)))
     groups = None if ids is None else _resolved(module, kind, ids, has_channel, global_ids)
     contradiction = _contradiction(module, kind, groups, operands, results, text) if groups else ""
-    if len(operands) == len(results) == 1 and (after := result_sharding(module, op, 0)) and any(after.dims):
+    if len(operands) == len(results) == 1 and (after := module.result_sharding(op)) and any(after.dims):
         pieces = after.without(manual).pieces()
         operands, results = [local(operands[0], pieces)], [local(results[0], pieces)]
     if ids is None:
@@ -177,40 +168,39 @@ def _written_groups(
     else:
         mesh = named_mesh(reference, module.meshes)
     listed = attribute(value.replace(reference, "", 1), "axes")
-    axes: list[AxisRef] = [(unquote(n), int(m), int(k)) if m else unquote(n) for n, m, k in _AXIS_REF.findall(value)]
+    axes = axis_refs(value, _AXIS_REF)
     if listed is None or not listed.startswith("[") or len(items(listed)) != len(axes):
         raise ShardlensError("the axes of its groups cannot be read")
     return groups_over(mesh, axes) if mesh else None, mesh, _names(mesh, axes)
 
 
-def _names(mesh: Mesh | None, axes: list[AxisRef]) -> tuple[str, ...]:
+def _names(mesh: Mesh | None, axes: Sequence[AxisRef]) -> tuple[str, ...]:
     names = dict.fromkeys(map(axis_name, axes))
     if mesh is None:
         return tuple(names)
     return tuple(name for name, size in zip(mesh.axes, mesh.sizes, strict=True) if name in names and size > 1)
 
 
-def _shardy_axes(text: str) -> str:
-    """The bracket that lists a Shardy collective's axes."""
-    generic = next(filter(None, (attribute(text, key) for key in _SHARDY_KEYS)), None)
-    listed = generic or text.partition("%")[0]
+def _shardy_axes(text: str) -> list[str]:
+    """What a Shardy collective lists: the axes of each dimension, its moves, or its one set of axes."""
+    listed = next(filter(None, (attribute(text, key) for key in _SHARDY_KEYS)), text.partition("%")[0])
     opening = re.search(r"\[\s*[{\]]|\{", listed)
     if not opening:
         raise ShardlensError("it lists no axes")
-    stop = closing(listed, opening.start()) + 1
-    return listed[opening.start() : stop] if opening[0] != "{" else f"[{listed[opening.start() :].rstrip('> ')}]"
+    rest = listed[opening.start() :]
+    return items(rest if rest.startswith("[") else f"[{rest.rstrip('> ')}]")
 
 
 def _shardy(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> Exchange:
     """Its type is that of the whole array, so the sizes follow from the shardings."""
     text = scope.module.text(op)
-    types, after = signature(text)[1], result_sharding(scope.module, op, 0)
+    types, after = signature(text)[1], scope.module.result_sharding(op)
     if len(types) != 1 or not op.uses or "out_sharding" not in text:
         raise ShardlensError("it should have one operand, an out_sharding and one type")
-    parts = [] if kind == "collective-permute" else items(_shardy_axes(text))
+    parts = [] if kind == "collective-permute" else _shardy_axes(text)
     axes = [axis for part in parts for axis in axis_refs(part)]
     if after is None:
-        return Exchange(None, [None], [None], None, _names(None, axes) or None, "its mesh is not in the text")
+        return Exchange(None, [_UNKNOWN], [_UNKNOWN], None, _names(None, axes) or None, "its mesh is not in the text")
     after = after.without(manual)
     result, before = local(types[0], after.pieces()), scope.sharding(op.uses[0])
     before = before and before.without(manual)
@@ -220,9 +210,8 @@ def _shardy(op: Op, kind: str, scope: Scope, manual: tuple[str, ...]) -> Exchang
     operand = local(types[0], _pieces_before(kind, parts, after))
     held = local(types[0], before.pieces()) if before else operand
     conflict = "" if held == operand else f"it takes {operand} on a device, and its operand's sharding gives {held}"
-    return Exchange(
-        groups_over(after.mesh, axes), [operand], [result], after.mesh, _names(after.mesh, axes), "", conflict
-    )
+    groups = groups_over(after.mesh, axes)
+    return Exchange(groups, [operand], [result], after.mesh, _names(after.mesh, axes), contradiction=conflict)
 
 
 def _pieces_before(kind: str, parts: list[str], after: ShardySharding) -> list[int]:

@@ -90,10 +90,8 @@ def check_shardings(module: MlirModule) -> None:
             try:
                 check_sharding(written, module.partitions or 1, rank)
             except ShardlensError as error:
-                line = module.tree.line(offset)
-                raise ShardlensError(
-                    f"The sharding {written[:80]!r} on line {line} is wrong: {error}. Fix it."
-                ) from None
+                what = f"The sharding {written[:80]!r} on line {module.tree.line(offset)}"
+                raise ShardlensError(f"{what} is wrong: {error}. Fix it.") from None
 
 
 def _shardings(module: MlirModule) -> Iterator[tuple[str, int | None, int]]:
@@ -109,10 +107,8 @@ def _shardings(module: MlirModule) -> Iterator[tuple[str, int | None, int]]:
                 typed = [(port.attributes, tensors(port.type)) for side in ports(text) for port in side]
             else:
                 typed = [(text, signature(text)[1])] if op.results else []
-        ranked = (
-            (attribute(where, "mhlo.sharding"), len(arrays[0].dims)) for where, arrays in typed if len(arrays) == 1
-        )
-        for value, rank in dict.fromkeys(ranked):
+        plain = [(attributes, len(arrays[0].dims)) for attributes, arrays in typed if len(arrays) == 1]
+        for value, rank in dict.fromkeys((attribute(attributes, "mhlo.sharding"), rank) for attributes, rank in plain):
             if re.match(r"\s*\{\s*devices", written := unquote(value or "")):
                 yield written, rank, max(module.tree.text.find(written, op.start, op.stop), op.start)
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from shardlens.model.limits import MAX_NESTING
-from shardlens.readers.mlir.attributes import attribute, closing, find_attribute
 from shardlens.readers.mlir.module import MlirModule
-from shardlens.readers.mlir.shardy import ShardySharding, shardings
+from shardlens.readers.mlir.shardy import ShardySharding
 from shardlens.readers.mlir.syntax import Op, Region, Use
 
 _CONSTANT = re.compile(r"dense<\[*(-?\d{1,19})\]*>\s*:\s*tensor<(?:1x)*[su]?i\d\d?>")
@@ -25,6 +24,10 @@ class Term:
     slot: int | None = None
 
 
+Terms = Callable[[int, int], Term | None]
+"""The term of each argument or operand, from its index and how deep the search has gone."""
+
+
 @dataclass
 class Scope:
     """One region as it is entered from one place."""
@@ -33,7 +36,7 @@ class Scope:
     region: Region
     parent: "Scope | None" = None
     """The region around it, whose values it may name."""
-    argument_term: Callable[[int, int], Term | None] = lambda index, depth: None
+    argument_term: Terms = lambda index, depth: None
     argument_sharding: Callable[[int], ShardySharding | None] = lambda index: None
     _terms: dict[Use, Term | None] = field(default_factory=dict)
 
@@ -57,10 +60,14 @@ class Scope:
         uses = last.uses if last and last.kind == "return" else []
         return uses[index] if index < len(uses) else None
 
-    def passed(self, op: Op) -> Callable[[int, int], Term | None]:
+    def passed(self, op: Op) -> Terms:
         """The terms of `op`'s operands."""
         uses = op.uses
         return lambda index, depth: self.term(uses[index], depth + 1) if index < len(uses) else None
+
+    def enter(self, call: Op, callee: Op) -> "Scope":
+        shardings = partial(self.module.argument_sharding, callee)
+        return Scope(self.module, callee.regions[0], None, self.passed(call), shardings)
 
     def term(self, use: Use | None, depth: int = 0) -> Term | None:
         found = self.find(use) if use and depth < MAX_NESTING else None
@@ -84,7 +91,7 @@ class Scope:
         callee = self.module.functions.get("".join(self.module.callees(op))) if op.kind == "call" else None
         if callee and callee.regions and self.module.calls_left:
             self.module.calls_left -= 1
-            inner = Scope(self.module, callee.regions[0], None, operand)
+            inner = self.enter(op, callee)
             return inner.term(inner.returned(index), depth)
         return None
 
@@ -93,7 +100,7 @@ class Scope:
         if found is None:
             return None
         scope, op, index = found
-        return result_sharding(self.module, op, index) if op else scope.argument_sharding(index)
+        return self.module.result_sharding(op, index) if op else scope.argument_sharding(index)
 
 
 def _combine(kind: str, left: Term | None, right: Term | None) -> Term | None:
@@ -108,31 +115,6 @@ def _combine(kind: str, left: Term | None, right: Term | None) -> Term | None:
     return Term(value, left.slot) if abs(value) < 1 << 63 else None
 
 
-def bracketed(text: str, key: str) -> str:
-    """The first bracket after `key =`, for the pretty forms, in which no comma ends a value."""
-    found = find_attribute(text, key)
-    opening = re.compile(r"[\[<{]").search(text, found[1]) if found else None
-    return text[opening.start() : closing(text, opening.start()) + 1] if opening else ""
-
-
-def listed_sharding(module: MlirModule, text: str, index: int) -> ShardySharding | None:
-    listed = shardings(text, module.meshes)
-    return listed[index] if index < len(listed) else None
-
-
-def result_sharding(module: MlirModule, op: Op, index: int) -> ShardySharding | None:
-    text = module.text(op)
-    if op.name in ("sdy.sharding_constraint", "sdy.reshard"):
-        return listed_sharding(module, text, 0)
-    written = bracketed(text, "out_sharding") or bracketed(text, "out_shardings") or bracketed(text, "sdy.sharding")
-    return listed_sharding(module, written, index)
-
-
-def argument_sharding(module: MlirModule, function: Op, index: int) -> ShardySharding | None:
-    written = "".join(port.attributes for port in module.arguments(function)[index : index + 1])
-    return listed_sharding(module, attribute(written, "sdy.sharding") or "", 0)
-
-
 def enter_loop(op: Op, scope: Scope) -> tuple[Scope, Scope]:
     """The condition and the body of a `while`. An argument is known if no iteration changes it."""
     module, start = scope.module, scope.passed(op)
@@ -141,7 +123,7 @@ def enter_loop(op: Op, scope: Scope) -> tuple[Scope, Scope]:
     def unchanged(index: int, depth: int) -> Term | None:
         return start(index, depth) if once.term(once.returned(index), depth + 1) == Term(0, index) else None
 
-    condition, body = (Scope(module, r, scope, unchanged, partial(result_sharding, module, op)) for r in op.regions)
+    condition, body = (Scope(module, r, scope, unchanged, partial(module.result_sharding, op)) for r in op.regions)
     return condition, body
 
 

@@ -11,8 +11,8 @@ from shardlens.model.limits import MAX_NESTING
 from shardlens.model.mesh import Mesh
 from shardlens.model.units import plural
 from shardlens.readers.groups import device_count
-from shardlens.readers.mlir.attributes import attribute, declared_name, expand, integer, ports, symbols
-from shardlens.readers.mlir.shardy import parse_mesh
+from shardlens.readers.mlir.attributes import attribute, bracketed, declared_name, expand, integer, ports, symbols
+from shardlens.readers.mlir.shardy import ShardySharding, parse_mesh, shardings
 from shardlens.readers.mlir.syntax import Op, Tree
 
 _MODULES = ("module", "builtin.module")
@@ -192,6 +192,22 @@ class MlirModule:
         if op.kind in ("custom_call", "composite", "async_start"):
             return [name for key in _CALLEE_KEYS for name in symbols(attribute(op.text, key) or "")]
         return []
+
+    def sharding(self, text: str, index: int = 0) -> ShardySharding | None:
+        """One of the Shardy shardings that `text` lists."""
+        listed = shardings(text, self.meshes)
+        return listed[index] if index < len(listed) else None
+
+    def result_sharding(self, op: Op, index: int = 0) -> ShardySharding | None:
+        text = self.text(op)
+        if op.name in ("sdy.sharding_constraint", "sdy.reshard"):
+            return self.sharding(text)
+        written = bracketed(text, "out_sharding") or bracketed(text, "out_shardings") or bracketed(text, "sdy.sharding")
+        return self.sharding(written, index)
+
+    def argument_sharding(self, function: Op, index: int) -> ShardySharding | None:
+        written = "".join(port.attributes for port in self.arguments(function)[index : index + 1])
+        return self.sharding(attribute(written, "sdy.sharding") or "")
 
     @contextlib.contextmanager
     def reading(self, op: Op) -> Iterator[None]:

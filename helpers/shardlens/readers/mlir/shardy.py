@@ -9,16 +9,16 @@ from shardlens.model.hlo.shapes import Array
 from shardlens.model.mesh import Mesh
 from shardlens.model.units import plural
 from shardlens.readers.groups import AxisRef, device_count
-from shardlens.readers.mlir.attributes import NUMBER, attribute, items, unquote
-from shardlens.readers.mlir.syntax import STRING
+from shardlens.readers.mlir.attributes import attribute, items, unquote
+from shardlens.readers.mlir.syntax import NUMBER, STRING
 
 _AXIS = re.compile(rf"({STRING})(?:\s*:\s*\(({NUMBER})\)\s*({NUMBER}))?")
 _SHARDING = re.compile(rf"{STRING}|(<\s*+(?:@|mesh\s*+<))")
 
 
-def axis_refs(text: str) -> tuple[AxisRef, ...]:
-    """The axes in `{"a", "b":(1)2, ?}`."""
-    return tuple((unquote(n), int(m), int(k)) if m else unquote(n) for n, m, k in _AXIS.findall(text))
+def axis_refs(text: str, pattern: re.Pattern[str] = _AXIS) -> tuple[AxisRef, ...]:
+    """The axes in `{"a", "b":(1)2, ?}`, or in another form whose `pattern` has the same three groups."""
+    return tuple((unquote(n), int(m), int(k)) if m else unquote(n) for n, m, k in pattern.findall(text))
 
 
 def axis_name(axis: AxisRef) -> str:

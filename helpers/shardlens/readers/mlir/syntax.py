@@ -14,6 +14,7 @@ from shardlens.model.errors import ShardlensError
 from shardlens.model.limits import MAX_NESTING
 
 STRING = r'"(?:[^"\\\n]++|\\.)*+"'
+NUMBER = r"\d{1,18}(?!\d)"
 VALUE = r"%[\w$.\-]++"
 SYMBOL = rf"@(?:[\w$.\-]++|{STRING})"
 
@@ -43,6 +44,7 @@ _CLOSER = {"(": ")", "[": "]", "{": "}"}
 _MOST_REGIONS = 2 * MAX_NESTING + 2
 """Wrapping modules and loops may each nest to the limit, with a function between them and a combiner inside."""
 
+Span = tuple[int, int]
 Use = tuple[str, int]
 """A value's name, and which of the results under that name is meant."""
 
@@ -60,7 +62,7 @@ class Op:
     results: str
     start: int
     source: str = field(repr=False)
-    spans: list[tuple[int, int]] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
     """The parts of `source` that follow the name and lie outside the regions."""
     regions: list[Region] = field(default_factory=list)
 

@@ -13,16 +13,9 @@ from shardlens.model.report.cause import Cause
 from shardlens.model.report.program import Collective, EnclosingLoop, Operand
 from shardlens.model.report.traffic import total
 from shardlens.model.source import Source, is_library
-from shardlens.readers.mlir.attributes import split_location, unquote
+from shardlens.readers.mlir.attributes import bracketed, split_location, unquote
 from shardlens.readers.mlir.collectives import Exchange, channel, kind_of, read_exchange
-from shardlens.readers.mlir.known_values import (
-    Scope,
-    argument_sharding,
-    bracketed,
-    count_iterations,
-    enter_loop,
-    listed_sharding,
-)
+from shardlens.readers.mlir.known_values import Scope, count_iterations, enter_loop
 from shardlens.readers.mlir.module import MlirModule
 from shardlens.readers.mlir.shardy import axis_name, axis_refs
 from shardlens.readers.mlir.syntax import STRING, Op, Region, descend
@@ -80,13 +73,11 @@ class Walk:
         """The channels of all sends. A send and its recv are one transfer."""
 
     def run(self) -> None:
-        module = self.module
-        self._visit(Scope(module, Region([], module.loose)), Context())
+        self._visit(Scope(self.module, Region([], self.module.loose)), Context())
         for entry in self.entries:
-            for region in entry.regions:
-                self._visit(
-                    Scope(module, region, argument_sharding=partial(argument_sharding, module, entry)), Context()
-                )
+            shardings = partial(self.module.argument_sharding, entry)
+            for region in entry.regions:  # In damaged text, a function may have several.
+                self._visit(Scope(self.module, region, argument_sharding=shardings), Context())
 
     def unreached(self) -> list[str]:
         """The functions that hold a collective, and that no entry calls."""
@@ -157,9 +148,8 @@ class Walk:
         if op.kind == "while" and len(op.regions) == 2:
             condition, body = enter_loop(op, scope)
             count = count_iterations(op, scope, body)
-            context = context._replace(
-                loops=(*context.loops, EnclosingLoop(f"while.{next(self._loop_numbers)}", count))
-            )
+            loop = EnclosingLoop(f"while.{next(self._loop_numbers)}", count)
+            context = context._replace(loops=(*context.loops, loop))
             yield condition, context.times(None if count is None else count + 1)
             yield body, context.times(count)
         elif op.kind in ("case", "if"):
@@ -171,19 +161,16 @@ class Walk:
         elif op.kind in _RUN_ONCE and op.regions:
             text = module.text(op)
             ins = bracketed(text, "in_shardings")
-            first = listed_sharding(module, ins + bracketed(text, "out_shardings"), 0)
+            first = module.sharding(ins + bracketed(text, "out_shardings"))
             manual = (*context.manual, *map(axis_name, axis_refs(bracketed(text, "manual_axes"))))
-            inner = Scope(module, op.regions[0], scope, scope.passed(op), partial(listed_sharding, module, ins))
+            inner = Scope(module, op.regions[0], scope, scope.passed(op), partial(module.sharding, ins))
             yield inner, context._replace(manual=manual, mesh=first.mesh if first else context.mesh)
         else:
             # A combiner, a comparator or a custom call's helper runs as often as the operation sees fit.
             for region in op.regions:
                 yield Scope(module, region, scope), context.times(None)
             for callee in self._called(op):
-                inner = Scope(
-                    module, callee.regions[0], None, scope.passed(op), partial(argument_sharding, module, callee)
-                )
-                yield inner, context.times(None) if op.kind == "custom_call" else context
+                yield scope.enter(op, callee), context.times(None) if op.kind == "custom_call" else context
 
     def _add(self, op: Op, kind: str, scope: Scope, context: Context) -> None:
         line = self.module.line(op)
@@ -211,22 +198,21 @@ class Walk:
         from_jax = of_primitive(context.primitive).role == "collective" and not op.name.startswith("sdy.")
         cause = Cause("written", context.primitive, context.gradient) if from_jax else None
         operands = tuple(
-            Operand(str(t or "unknown"), t.bytes if t else None, context.source, context.backward, cause=cause)
-            for t in exchange.operands
+            Operand(str(t), t.bytes, context.source, context.backward, cause=cause) for t in exchange.operands
         )
         self.collectives.append(
             Collective(
                 kind,
                 exchange.groups,
                 total(operand.bytes for operand in operands),
-                total(t.bytes if t else None for t in exchange.results),
+                total(result.bytes for result in exchange.results),
                 count=context.runs,
                 axes=axes,
                 source=context.source,
                 backward=context.backward,
                 operands=operands,
                 reason=f"The module itself asks for it, with {op.name}.",
-                result_types=tuple(str(t or "unknown") for t in exchange.results),
+                result_types=tuple(map(str, exchange.results)),
                 loops=context.loops,
                 branch=context.branch,
                 name=next((name for name, _ in op.result_names()), op.name).removeprefix("%"),
