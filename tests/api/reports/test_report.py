@@ -171,3 +171,23 @@ def test_assert_traffic_passes_nothing_that_it_cannot_know(unbounded):
         sl.assert_traffic(sl.read(jax.jit(lambda x: x.sum()).lower(x).as_text()), {})
     with pytest.raises(sl.ShardlensError, match="names no collective"):
         sl.assert_traffic(unbounded, {"allreduce": 1})
+
+
+def test_each_call_of_a_shared_computation_has_a_collective_of_its_own():
+    """Tables and findings tell equal collectives apart by identity."""
+    report = sl.read("""HloModule m, num_partitions=2
+    inner {
+      a = f32[4] parameter(0)
+      ROOT b = f32[8] all-gather(a), replica_groups={{0,1}}, dimensions={0}
+    }
+    outer {
+      c = f32[4] parameter(0)
+      ROOT d = f32[8] call(c), to_apply=inner
+    }
+    ENTRY main {
+      x = f32[4] parameter(0)
+      y = f32[8] call(x), to_apply=outer
+      ROOT z = f32[8] call(x), to_apply=outer
+    }""")
+    first, second = report.collectives
+    assert first == second and first is not second

@@ -25,6 +25,8 @@ class Producer(NamedTuple):
 
 
 class Payload:
+    """`operand` is the array as it goes in, and `result` as it comes out. Each is None if the text does not say."""
+
     def __init__(
         self, calls: CallGraph, transfer: Transfer, operand: HloValue | None, result: HloValue | None, merged: bool
     ) -> None:

@@ -1,13 +1,13 @@
 """From the graph to the program that a report shows."""
 
-import dataclasses
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 
-from shardlens.analysis.graph.calls import CallGraph, CollectiveCall
+from shardlens.analysis.graph.calls import CallGraph
 from shardlens.analysis.graph.flops import flops
 from shardlens.analysis.graph.kernel_work import kernel_name
 from shardlens.analysis.traffic.attribution.blame import Blame, LoweredSteps
@@ -47,7 +47,15 @@ class Analysis:
         self.distinct_payloads = list(dict.fromkeys(chain.from_iterable(self.payloads)))
         if graph.domains:
             join_levels(self.distinct_payloads, self._is_one)
-        described = {key: self._collective(transfer, carried[key]) for key, transfer in firsts.items()}
+        described: dict[tuple, Collective] = {}
+        collectives = []
+        for transfer in self.transfers:
+            site, key = transfer.site, _key(transfer)
+            if key in described:
+                described[key] = replace(described[key], count=site.count, loops=site.loops, branch=site.branch)
+            else:
+                described[key] = self._collective(transfer, carried[key])
+            collectives.append(described[key])
         problems = [*graph.problems, *chain.from_iterable(map(Transfer.problems, firsts.values()))]
         notes = [*_warn(problems), *dict.fromkeys(chain.from_iterable(map(Transfer.notes, firsts.values())))]
         if not graph.entry and not graph.cut_off:
@@ -64,7 +72,7 @@ class Analysis:
         self.program = ProgramSummary(
             graph.name or "fragment",
             "hlo",
-            tuple(_at(transfer.site, described[_key(transfer)]) for transfer in self.transfers),
+            tuple(collectives),
             devices=graph.devices,
             meshes=graph.meshes,
             partitioned=graph.partitioned,
@@ -171,12 +179,6 @@ def kernel_note(kernels: Sequence[str]) -> str:
 def _key(transfer: Transfer) -> tuple:
     """The same for the calls of one collective that differ only in how often they run."""
     return transfer.site.instruction, transfer.site.callers[-1:], len(transfer.site.loops)
-
-
-def _at(site: CollectiveCall, collective: Collective) -> Collective:
-    if (collective.count, collective.loops, collective.branch) == (site.count, site.loops, site.branch):
-        return collective
-    return dataclasses.replace(collective, count=site.count, loops=site.loops, branch=site.branch)
 
 
 def _ends_cut(payload: Payload) -> bool:
