@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from shardlens.analysis.findings.fixes import Fix
 from shardlens.analysis.findings.parts import Part, Waste
-from shardlens.analysis.graph.dataflow import Dataflow, HloValue, is_state
+from shardlens.analysis.graph.dataflow import Dataflow, HloValue, is_state, reachable
 from shardlens.analysis.traffic.attribution.reasons import lines_of
 from shardlens.analysis.traffic.payload import Payload, behind_casts, uses_beyond_casts
 from shardlens.analysis.traffic.program_summary import Analysis
@@ -66,18 +66,13 @@ def _steady_loops(operand: HloValue, payload: Payload) -> int:
 
 def _steady_inputs(values: list[HloValue], loop: Instruction, flow: Dataflow) -> set[Path] | None:
     """The parts of the loop's state that `values` rest on; None unless every one is known never to change."""
-    pending, paths, seen = list(values), set[Path](), set[HloValue]()
-    while pending:
-        value = flow.maker(pending.pop())
-        if value in seen:
-            continue
-        seen.add(value)
+    paths = set[Path]()
+    makers = reachable(map(flow.maker, values), lambda value: map(flow.maker, value.operands()))
+    for steps, value in enumerate(makers, 1):
         if is_state(value, loop):
             paths.add(value.path)
-        elif value.instruction.opcode in _IMPURE or len(seen) + len(value.instruction.operands) > _MOST_STEPS:
+        elif value.instruction.opcode in _IMPURE or steps + len(value.instruction.operands) > _MOST_STEPS:
             return None
-        else:
-            pending += value.operands()
     return paths if all(flow.is_unchanged(loop, path) for path in paths) else None
 
 
@@ -160,12 +155,5 @@ def _readers(payload: Payload) -> set[Instruction]:
 def _waits(late: set[Instruction], early: set[Instruction]) -> bool:
     """Whether one of `late` needs the result of one of `early`. What is scheduled before them all cannot."""
     first = min(instruction.line for instruction in early)
-    pending, seen = list(late), set[Instruction]()
-    while pending:
-        for operand in pending.pop().operands:
-            if operand in early:
-                return True
-            if operand.line > first and operand not in seen:
-                seen.add(operand)
-                pending.append(operand)
-    return False
+    operands = (operand for instruction in late for operand in instruction.operands)
+    return not early.isdisjoint(reachable(operands, lambda each: each.operands if each.line > first else ()))

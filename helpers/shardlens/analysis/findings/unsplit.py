@@ -4,7 +4,7 @@ from itertools import islice
 
 from shardlens.analysis.findings.fixes import Fix
 from shardlens.analysis.findings.parts import Part, Waste
-from shardlens.analysis.graph.dataflow import Dataflow, HloValue
+from shardlens.analysis.graph.dataflow import Dataflow, HloValue, reachable
 from shardlens.analysis.traffic.attribution.reasons import the_devices
 from shardlens.analysis.traffic.program_summary import Analysis
 from shardlens.model.hlo.graph import Instruction
@@ -92,9 +92,6 @@ def _reorderings(analysis: Analysis) -> set[object]:
 
 def _only_counts(value: HloValue, flow: Dataflow) -> bool:
     """Whether it is made of iotas and constants alone."""
-    pending = [value]
-    for maker in map(flow.first_maker, islice(pending, _MOST_HOPS)):
-        if maker.instruction.opcode not in (*_KEEPS_INDICES, "iota", "constant"):
-            return False
-        pending += [operand for operand in maker.operands() if operand not in pending]
-    return len(pending) <= _MOST_HOPS
+    makers = reachable([flow.first_maker(value)], lambda maker: map(flow.first_maker, maker.operands()))
+    counting = {*_KEEPS_INDICES, "iota", "constant"}
+    return all(steps < _MOST_HOPS and maker.instruction.opcode in counting for steps, maker in enumerate(makers))

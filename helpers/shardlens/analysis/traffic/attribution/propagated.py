@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from shardlens.analysis.graph.dataflow import Dataflow
+from shardlens.analysis.graph.dataflow import Dataflow, reachable
 from shardlens.analysis.traffic.attribution.blame import why_moved
 from shardlens.analysis.traffic.attribution.partitioned import PartitionedCollective
 from shardlens.analysis.traffic.slice_levels import joins_padded
@@ -24,13 +24,11 @@ class Shardings:
 
     def onward(self, start: Sequence[Instruction]) -> Iterator[Instruction]:
         """Their users, nearest first, and the users of those."""
-        pending = list(start)
-        for instruction in pending:
-            callers = instruction.parent.callers if instruction is instruction.parent.root else []
-            for user in (*self._flow.users(instruction), *callers):
-                if user not in pending:
-                    pending.append(user)
-                    yield user
+
+        def users(each: Instruction) -> list[Instruction]:
+            return self._flow.users(each) + (each.parent.callers if each is each.parent.root else [])
+
+        return islice(reachable(start, users), len(set(start)), None)
 
     def sharding(self, instruction: Instruction) -> Sharding:
         sharding = self._graph.sharding(instruction, 0)

@@ -7,7 +7,7 @@ the shardings of its operands and result, and they give the cause.
 from collections import defaultdict
 from itertools import islice, product
 
-from shardlens.analysis.graph.dataflow import Dataflow, HloValue
+from shardlens.analysis.graph.dataflow import Dataflow, HloValue, reachable
 from shardlens.analysis.traffic.attribution.blame import Blame, is_written, why_moved, why_summed
 from shardlens.analysis.traffic.attribution.partitioned import PartitionedCollective, Steps, call_chains, origin_by
 from shardlens.analysis.traffic.attribution.propagated import LONGEST_REWRITE, Shardings
@@ -132,12 +132,8 @@ class Tags:
 
     def _reshape_before(self, origin: Origin) -> Origin:
         """The compiler may put a reshape off until after the next steps, and then names it after the last of them."""
-        pending = [origin]
-        for earlier in islice(pending, LONGEST_REWRITE):
-            if earlier.primitive == "reshape":
-                return earlier
-            pending += self._graph.inputs(earlier)
-        return origin
+        before = islice(reachable([origin], self._graph.inputs), LONGEST_REWRITE)
+        return next((earlier for earlier in before if earlier.primitive == "reshape"), origin)
 
     def _asked_for(self, result: Instruction, step: PartitionedCollective) -> Blame | None:
         """The operation could have kept its operands' sharding. Did it take the one that the next step asks for?"""
