@@ -104,6 +104,11 @@ def test_a_timeout_says_where_the_host_was():
     assert is_gone(int(str(caught.value).splitlines()[2]))
 
 
+def test_endless_prints_are_cut_off():
+    (printed,) = sl.run_on_hosts(lambda: [print("x" * 1023) for _ in range(2000)], hosts=1, devices=1).printed
+    assert printed.splitlines() == ["x" * 1023] * 1024 + ["", "[The rest is left out.]"]
+
+
 CALLER = """
 import os, pathlib, signal, sys, time
 import shardlens as sl

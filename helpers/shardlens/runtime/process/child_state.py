@@ -9,7 +9,7 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class Parent:
             import resource
 
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        self.incoming, self._outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        self._incoming, self._outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
         self._lock = threading.Lock()
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
@@ -54,17 +54,32 @@ class Parent:
             self._outgoing.write(message)
             self._outgoing.flush()
 
+    def receive(self) -> Any:
+        return pickle.load(self._incoming)
 
-class _Relay(io.TextIOBase):
-    """Stands in for `sys.stdout` or `sys.stderr`."""
+    def listen(self, hear: Callable[[Any], None]) -> None:
+        """Give each message from the parent to `hear`, on a thread. This process ends when the parent has gone."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._room = name, MAX_PRINTED
+        def read() -> None:
+            try:
+                while True:
+                    hear(self.receive())
+            finally:
+                os._exit(1)
+
+        threading.Thread(target=read, daemon=True).start()
+
+
+class PrintRelay(io.TextIOBase):
+    """Stands in for `sys.stdout` or `sys.stderr`, and sends up to `room` characters as messages of this kind."""
+
+    def __init__(self, kind: str, room: int = MAX_PRINTED) -> None:
+        self._kind, self._room = kind, room
 
     def write(self, text: str) -> int:
         if parent and self._room >= 0:
             cut = "\n[The rest is left out.]\n" if len(text) > self._room else ""
-            parent.send(self._name, text[: self._room] + cut)
+            parent.send(self._kind, text[: self._room] + cut)
             self._room -= len(text)
         return len(text)
 
@@ -72,5 +87,5 @@ class _Relay(io.TextIOBase):
 @contextmanager
 def prints_relayed() -> Iterator[None]:
     """What Python code prints in this block appears in the caller's process, as it is printed."""
-    with redirect_stdout(_Relay("stdout")), redirect_stderr(_Relay("stderr")):  # type: ignore[type-var]
+    with redirect_stdout(PrintRelay("stdout")), redirect_stderr(PrintRelay("stderr")):  # type: ignore[type-var]
         yield

@@ -185,8 +185,10 @@ class Worker:
             finally:
                 self._turn.release()
 
-    def stop(self) -> None:
-        self._end()
+    def stop(self) -> tuple[int, str]:
+        """End the process. Returns its exit code, and the end of its log."""
+        process, self._process = self._process, None
+        return process.end() if process else (0, "")
 
     def call(self, function: Callable[..., _Result], *args: Any, limit: float | None = None) -> _Result:
         """`function(*args)` in the worker, for at most `limit` seconds. Raises what it raises, or `WorkerLost`.
@@ -201,7 +203,7 @@ class Worker:
         try:
             kind, value = self._exchange(call, limit)
         except BaseException:  # Such as Ctrl-C. Nothing short of this stops a compiler.
-            self._end()
+            self.stop()
             raise
         finally:
             self._turn.release()
@@ -214,13 +216,9 @@ class Worker:
 
     def _running(self) -> _Process:
         if self._process and (self._process.flags != start_flags() or self._process.popen.poll() is not None):
-            self._end()
+            self.stop()
         self._process = self._process or _Process()
         return self._process
-
-    def _end(self) -> tuple[int, str]:
-        process, self._process = self._process, None
-        return process.end() if process else (0, "")
 
     def _hand_over(self, call: bytes, limit: float | None) -> _Process:
         """A process that has died while it was idle is replaced without a word."""
@@ -232,7 +230,7 @@ class Worker:
                 kind, _ = process.receive(deadline)
             if kind == "began":
                 return process
-            lost = WorkerLost(*self._end())
+            lost = WorkerLost(*self.stop())
         raise ShardlensError(
             f"The worker process, in which shardlens compiles, did not start: it {lost.how}. Check that "
             f'`{sys.executable} -c "import jax, shardlens"` works, and check XLA_FLAGS.\n{lost.last_words}'.strip()
@@ -248,8 +246,7 @@ class Worker:
             elif kind in ("returned", "raised"):
                 return kind, value
             else:
-                code, log = self._end()
-                return "lost", WorkerLost(code, log, overdue=kind == "overdue")
+                return "lost", WorkerLost(*self.stop(), overdue=kind == "overdue")
 
 
 WORKER = Worker()

@@ -26,26 +26,16 @@ _PRELOADED_NAMES = ("inspect", "exercise")
 """The public names whose loading the first check would wait for."""
 
 
-def _listen(caller: Parent, calls: queue.SimpleQueue[tuple[bytes, float | None]]) -> None:
-    """The end of the input means that the parent has gone."""
-    try:
-        while True:
-            calls.put(pickle.load(caller.incoming))
-    finally:
-        os._exit(1)
-
-
 def _answer(call: bytes) -> tuple[str, bytes]:
     try:
         function, args = pickle.loads(call)
         return "returned", pickle.dumps(function(*args))
     except BaseException as error:
-        told = "".join(traceback.format_exception(error))
         try:
             packed = pickle.dumps(error)
             pickle.loads(packed)
         except Exception:
-            packed = pickle.dumps(RuntimeError(told))
+            packed = pickle.dumps(RuntimeError("".join(traceback.format_exception(error))))
         return "raised", packed
 
 
@@ -87,7 +77,7 @@ def _warm_up(is_wanted: Callable[[], bool]) -> None:
 def main() -> None:
     caller = Parent()
     calls: queue.SimpleQueue[tuple[bytes, float | None]] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(caller, calls), daemon=True).start()
+    caller.listen(calls.put)
     with suppress(Exception):  # What fails here fails again in a call, where it can be told.
         _warm_up(lambda: not calls.empty())
     while True:
