@@ -86,7 +86,7 @@ def test_a_library_of_the_users_own_is_not_judged_by_the_package(host, monkeypat
 
 
 @pytest.mark.parametrize(("pip_fails", "says"), [(True, ("Internet", "no route")), (False, ("Restart",))])
-def test_what_mending_cannot_do_is_said(host, pip_fails, says):
+def test_what_the_install_cell_cannot_fix_is_said(host, pip_fails, says):
     host("0.11.2", "0.0.17", pip_fails)
     with pytest.raises(sl.ShardlensError, match=facts(*says)):
         requirements.mend()

@@ -18,6 +18,7 @@ import jax
 from shardlens.runtime.compat.executables import ParsedModule
 from shardlens.runtime.compat.patches import patched_in_this_thread
 from shardlens.runtime.compat.versions import private_api
+from shardlens.runtime.requirements import numbers
 
 CUDNN_VERSION = 9, 10
 MOCKED = "shardlens$"
@@ -36,10 +37,6 @@ def _attention() -> Any:
 @contextmanager
 def cudnn_posing(compute_capability: str) -> Iterator[None]:
     """In this block and thread, JAX finds cuDNN and a GPU of this compute capability."""
-
-    def numbers(version: str) -> list[int]:
-        return [int(part) for part in version.split(".")]
-
     answers: dict[str, Callable[..., Any]] = {
         "check_cudnn_version": lambda: 10_000 * CUDNN_VERSION[0] + 100 * CUDNN_VERSION[1],
         "check_compute_capability": lambda least: numbers(compute_capability) >= numbers(least),

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from contextlib import suppress
 
 from shardlens.model.chips import Chip
 from shardlens.model.errors import ShardlensError
@@ -54,11 +55,8 @@ def pool_of(chip: Chip) -> MemoryPool | None:
 
 def _parse(policy: str, setting: str) -> tuple[float, bool]:
     """The share that a policy starts with, and whether it may grow."""
-    match = _POLICY.fullmatch(policy)
-    try:
-        share = float(match[1]) if match else math.nan
-    except ValueError:
-        share = math.nan
-    if not (match and 0 < share < math.inf):
-        raise ShardlensError(f"{setting} is {policy!r:.40}, which is no share of a GPU. Give a number such as 0.9.")
-    return share, bool(match[2])
+    if match := _POLICY.fullmatch(policy):
+        with suppress(ValueError):
+            if 0 < (share := float(match[1])) < math.inf:
+                return share, bool(match[2])
+    raise ShardlensError(f"{setting} is {policy!r:.40}, which is no share of a GPU. Give a number such as 0.9.")
