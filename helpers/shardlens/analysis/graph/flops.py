@@ -89,7 +89,7 @@ def matmul_flops(matmul: Instruction) -> int | None:
         # cuDNN's gradients carry the window and labels of the forward convolution, whose FLOPs they have.
         if "$convBackwardInput" in matmul.attributes:
             left, result = result, left
-        elif "$convBackwardWeight" in matmul.attributes:
+        elif "$convBackwardFilter" in matmul.attributes:
             right, result = result, right
         window = (matmul.attribute("window") or "").partition("}")[0]
         labels = _LABELS.match(matmul.attribute("dim_labels") or "")
