@@ -12,7 +12,7 @@ from jax.interpreters.mlir import ir, make_ir_context
 from jaxlib.mlir.dialects import sdy
 
 import shardlens as sl
-from shardlens.runtime import compat
+from shardlens.runtime.compat.executables import ParsedModule
 from tests.facts import assert_facts, facts
 from tests.readers.sample_modules import GSPMD, HLO, MLIR
 
@@ -146,13 +146,13 @@ def test_open_dimensions_locations_and_other_attributes_survive():
     )
     converted = sl.to_shardy(text)
     assert '[{"x"}, {?}]> {mhlo.frontend_attributes = {a = "b"}} : tensor<8x8xf32> loc("f.zig":3:1)' in converted
-    assert compat.ParsedModule(converted) and "sdy.mesh" in converted
+    assert ParsedModule(converted) and "sdy.mesh" in converted
 
 
 def test_functions_without_a_module_and_a_taken_name():
     text = "\n".join(GSPMD.splitlines()[1:-1]) + "\nfunc.func private @mesh() { return }"
     assert sl.to_shardy(text).lstrip().startswith('sdy.mesh @mesh_1 = <["x"=4]>')
-    assert compat.ParsedModule(sl.to_shardy(text)) and "sdy.mesh" in sl.to_shardy(text)
+    assert ParsedModule(sl.to_shardy(text)) and "sdy.mesh" in sl.to_shardy(text)
 
 
 def test_a_module_without_gspmd_annotations_is_left_alone():

@@ -28,7 +28,9 @@ from shardlens.analysis.values.tolerance import (
 )
 from shardlens.model.errors import ShardlensError, ShardlensWarning
 from shardlens.model.units import first_few, plural, printable
-from shardlens.runtime import compat
+from shardlens.runtime.compat.backends import ambient_mesh
+from shardlens.runtime.compat.jaxpr_precision import epsilon
+from shardlens.runtime.compat.retracing import retraced_once
 from shardlens.runtime.observe import host_values, stateful_call
 from shardlens.runtime.observe.stateful_call import CallOutcome
 
@@ -82,8 +84,8 @@ def assert_same(
     if not all(isinstance(each, numbers.Real) and 0 <= each < math.inf for each in (0 if rtol is None else rtol, atol)):
         raise ShardlensError(f"rtol and atol are finite numbers, not below 0. Got rtol={rtol!r}, atol={atol!r}.")
     stateful_call.check_has_values(args)
-    call = sharded, args, compat.ambient_mesh()
-    sharded, reference = map(compat.retraced_once, (sharded, reference))  # A helper or a global may have changed.
+    call = sharded, args, ambient_mesh()
+    sharded, reference = map(retraced_once, (sharded, reference))  # A helper or a global may have changed.
     run_reference = partial(stateful_call.on_one_device, partial(stateful_call.call, reference), args)
     found = stateful_call.call(sharded, stateful_call.placed_copies(args))
     try:
@@ -133,7 +135,7 @@ def _require_evidence(leaves: Sequence["_Leaf"]) -> None:
 
 
 def _epsilon(array: Any) -> float:
-    return compat.epsilon(array.dtype if hasattr(array, "dtype") else np.asarray(array).dtype)
+    return epsilon(array.dtype if hasattr(array, "dtype") else np.asarray(array).dtype)
 
 
 def _by_key(outcome: CallOutcome) -> dict[int | str, Any]:
@@ -316,7 +318,7 @@ def _find_precisions(
 
 def _nudged(values: np.ndarray, dtype: Any, *, run: int, sizes: dict[float, float], wholes: bool) -> np.ndarray:
     """Each value moved up or down by about the share that `sizes` gives its epsilon. Equal arrays stay equal."""
-    size = sizes.get(compat.epsilon(dtype), 0)
+    size = sizes.get(epsilon(dtype), 0)
     if not size or (is_whole(values) and not wholes):
         return values
     random = np.random.default_rng([run, zlib.crc32(values.tobytes())])
@@ -377,7 +379,7 @@ def _measure_rounding(leaves: Sequence[_Leaf], run_reference: Callable, given: d
 def _meshes(arrays: Sequence[Any]) -> list[Any]:
     shardings = [array.sharding for array in arrays if isinstance(array, jax.Array)]
     meshes = [sharding.mesh for sharding in shardings if isinstance(sharding, jax.NamedSharding)]
-    return [mesh for mesh in dict.fromkeys([*meshes, compat.ambient_mesh()]) if mesh is not None]
+    return [mesh for mesh in dict.fromkeys([*meshes, ambient_mesh()]) if mesh is not None]
 
 
 def _sets_of_axes(mesh: Any) -> Iterator[tuple]:

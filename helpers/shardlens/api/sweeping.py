@@ -18,7 +18,8 @@ from shardlens.api.reports.report import Report
 from shardlens.model.errors import ShardlensError
 from shardlens.model.report import sweep_layouts
 from shardlens.model.topology import Target, Topology
-from shardlens.runtime import compat
+from shardlens.runtime.compat.backends import jax_has_started
+from shardlens.runtime.compat.versions import require_supported_jax
 from shardlens.runtime.compile.build import Build
 from shardlens.runtime.compile.from_jax import lower_for
 from shardlens.runtime.compile.pool import room_for_workers, run_jobs, scratch_mesh
@@ -119,8 +120,8 @@ def sweep(
     units = _work_units(per, choices)
     parsed = Target.parse(target, needs_size=True)
     topology = parsed.topology(1)
-    compat.require_supported_jax()
-    if not compat.jax_has_started():
+    require_supported_jax()
+    if not jax_has_started():
         prepare_compilers()
     planned = []
     for sizes in sweep_layouts.mesh_sizes(topology.size, len(names)):

@@ -17,7 +17,9 @@ from shardlens.model.source import is_library
 from shardlens.model.units import printable
 from shardlens.model.watched_steps import StepLog, WatchedStep
 from shardlens.readers.hlo import read_hlo
-from shardlens.runtime import compat
+from shardlens.runtime.compat.backends import ambient_mesh
+from shardlens.runtime.compat.retracing import retraced_once
+from shardlens.runtime.compat.versions import require_supported_jax
 from shardlens.runtime.compile.from_jax import compile_function
 from shardlens.runtime.compile.function_names import name_of
 from shardlens.runtime.observe import stateful_call
@@ -103,10 +105,10 @@ def watch(fn: Callable[..., Any] | None = None, /, *args: Any, timeout: float = 
     require_function(fn, "sl.watch")
     assert fn is not None
     require_timeout(timeout)
-    compat.require_supported_jax()
+    require_supported_jax()
     stateful_call.check_has_values(args)
     require_small(sum(each.nbytes for each in stateful_call.arrays_in(args).values()))
-    mesh = compat.ambient_mesh()
+    mesh = ambient_mesh()
     placed = [leaf.sharding for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array)]
     devices: list[Any] = [jax.devices()[0], *(device for sharding in placed for device in sharding.device_set)]
     on_cpu = all(device.platform == "cpu" for device in devices + (list(mesh.devices.flat) if mesh else []))
@@ -134,7 +136,7 @@ def watch(fn: Callable[..., Any] | None = None, /, *args: Any, timeout: float = 
 
 
 def _plain_call(fn: Callable[..., Any], args: tuple) -> Any:
-    return stateful_call.call(compat.retraced_once(fn), stateful_call.placed_copies(args)).result
+    return stateful_call.call(retraced_once(fn), stateful_call.placed_copies(args)).result
 
 
 def _watch_here(

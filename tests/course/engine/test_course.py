@@ -191,7 +191,7 @@ def test_a_bare_script_lists_without_starting_jax_and_checks_without_setup():
     script = """
 import sys
 import shardlens as sl
-from shardlens.runtime.compat import jax_has_started
+from shardlens.runtime.compat.backends import jax_has_started
 sl.exercises()
 repr(sl.progress())
 assert not jax_has_started() and "optax" not in sys.modules

@@ -10,7 +10,7 @@ import pytest
 
 import shardlens as sl
 from shardlens.readers import load_module
-from shardlens.runtime import compat
+from shardlens.runtime.compat.executables import ParsedModule
 from tests.facts import facts
 from tests.readers.sample_modules import HLO, MLIR, TRAFFIC, read_program, traffic
 
@@ -120,7 +120,7 @@ def test_line_numbers_are_those_of_the_pasted_text(text, way):
 def test_mlirs_own_parser_accepts_what_is_loaded(way):
     language, text = load_module(WAYS[way](MLIR))
     assert language == "mlir"
-    assert compat.ParsedModule(text).argument_types()
+    assert ParsedModule(text).argument_types()
 
 
 @both

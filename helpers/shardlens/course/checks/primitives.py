@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardlens.model.hlo.operations import OPERATIONS
-from shardlens.runtime import compat
+from shardlens.runtime.compat.stages import primitives_in
 
 # One function of JAX binds different primitives, by version and by the type of its argument.
 _FAMILIES = {row.name: set(row.primitives) for row in OPERATIONS if row.role == "collective"} | {
@@ -13,7 +13,7 @@ _FAMILIES = {row.name: set(row.primitives) for row in OPERATIONS if row.role == 
 
 def operations_in(jaxpr: Any) -> set[str]:
     """The primitives at every depth, and the functions that bind them."""
-    return with_functions(compat.primitives_in(jaxpr))
+    return with_functions(primitives_in(jaxpr))
 
 
 def with_functions(names: set[str]) -> set[str]:

@@ -16,7 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from shardlens.course.drills.kinds import DrillKind, Problem
 from shardlens.model.units import listed
-from shardlens.runtime import compat
+from shardlens.runtime.compat.state import restart_with_cpu_devices
 from shardlens.runtime.devices import prepare_compilers
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def generate(kind: DrillKind, seed: int) -> Drawn:
     """The same kind and seed give the same problem. This is for a worker, whose devices it may replace."""
     prepare_compilers()
     if len(jax.devices("cpu")) < DEVICES:
-        compat.restart_with_cpu_devices(DEVICES)
+        restart_with_cpu_devices(DEVICES)
     module, _, function = kind.generator.partition(".")
     generator = getattr(importlib.import_module(f"{__package__}.{module}"), function)
     rng = random.Random(f"{kind.name} {seed}")

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from shardlens.course.pipelines.pipeline_schedule import Lanes, PipelineSchedule, StageWork
 from shardlens.model.errors import ShardlensError
-from shardlens.runtime import compat
+from shardlens.runtime.compat.retracing import retraced
 
 Call = tuple[int, StageWork | None]
 """A stage, and the work that it was handed."""
@@ -47,7 +47,7 @@ def record(
         return results.sum(), results
 
     with jax.set_mesh(mesh):
-        _, results = jax.block_until_ready(jax.jit(compat.retraced(jax.grad(loss, has_aux=True)))(weights))
+        _, results = jax.block_until_ready(jax.jit(retraced(jax.grad(loss, has_aux=True)))(weights))
     if not forward:
         raise ShardlensError("The pipeline's result does not come from `stage`. Call it as `stage(weights[i], x)`.")
     schedule = PipelineSchedule(microbatches, chunks, _lanes(forward, stages, -1), _lanes(backward, stages, 1))

@@ -22,7 +22,7 @@ from shardlens.course.checks.verdicts import Mistake
 from shardlens.course.project import one_device
 from shardlens.course.project.budgets import Budgets, approximate_report, evaluate
 from shardlens.course.project.one_device import Config, Params
-from shardlens.runtime import compat
+from shardlens.runtime.compat.retracing import retraced
 
 TOLERANCE = 1e-4
 """As a share of an array's largest value."""
@@ -141,7 +141,7 @@ class GradientsJudge:
         def loss_and_grads(params: Params, tokens: jax.Array) -> Any:
             return port.loss_and_grads(params, tokens)
 
-        function = jax.jit(compat.retraced(loss_and_grads))
+        function = jax.jit(retraced(loss_and_grads))
         if trial.target:
             shapes = abstract_params(config_of(trial), specs), jax.ShapeDtypeStruct(shape, np.int32, sharding=sharding)
             report = approximate_report(function, *shapes, target=trial.target)

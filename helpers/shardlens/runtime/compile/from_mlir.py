@@ -16,7 +16,16 @@ from shardlens.model.limits import MAX_DEVICES
 from shardlens.model.mesh import Mesh
 from shardlens.model.topology import Target
 from shardlens.model.units import plural
-from shardlens.runtime import compat, devices
+from shardlens.runtime import devices
+from shardlens.runtime.compat.backends import jax_has_started
+from shardlens.runtime.compat.executables import (
+    ParsedModule,
+    default_options,
+    executable_shardings,
+    execute,
+    hlo_to_mlir,
+)
+from shardlens.runtime.compat.versions import require_supported_jax
 from shardlens.runtime.compile.build import Build, local_compiler, why_no_stage
 from shardlens.runtime.compile.frontend import StoredFrontend
 from shardlens.runtime.compile.progress_line import progress
@@ -30,16 +39,16 @@ def compile_module(text: str, meshes: tuple[Mesh, ...], count: int | None, targe
 
     `count` is the number of devices that the module's shardings name, in case its header does not.
     """
-    compat.require_supported_jax()
+    require_supported_jax()
     replicas, partitions = _declared(text, "replicas") or 1, _declared(text, "partitions")
     count = replicas * partitions if partitions else count or replicas
     if not partitions and "sharding" not in text and "channel_handle" not in text:
         replicas = count  # As old pmap wrote it: the groups name replicas, and no header counts them.
-    options = compat.default_options(replicas, count // replicas, shardy="sdy." in text or "{mesh[" in text)
+    options = default_options(replicas, count // replicas, shardy="sdy." in text or "{mesh[" in text)
     if target is not None:
         build = target_compilers.compile_for(target, text, options, meshes)
     else:
-        if not compat.jax_has_started() or jax.default_backend() == "cpu":
+        if not jax_has_started() or jax.default_backend() == "cpu":
             check_cpu_count(count)
         devices.require(count)
         build = _compile_locally(CompileJob(text, options, like(jax.devices()[:count])), meshes, args)
@@ -49,7 +58,7 @@ def compile_module(text: str, meshes: tuple[Mesh, ...], count: int | None, targe
 
 def mlir_of_hlo(text: str, count: int | None) -> str:
     """HLO that is not yet partitioned, as the MLIR that the compiler takes. `count` is the user's, of devices."""
-    compat.require_supported_jax()
+    require_supported_jax()
     header = text.lstrip().partition("\n")[0]
     names = {"num_partitions": "mhlo.num_partitions", "replica_count": "mhlo.num_replicas"}
     counts = {names[name]: int(count) for name, count in re.findall(rf"\b({'|'.join(names)})=(\d{{1,9}})", header)}
@@ -60,7 +69,7 @@ def mlir_of_hlo(text: str, count: int | None) -> str:
     if math.prod(counts.values()) > MAX_DEVICES:
         raise ShardlensError(f"This HLO names more devices than the limit of {MAX_DEVICES:,}. Check its shardings.")
     try:
-        mlir = WORKER.call(compat.hlo_to_mlir, text, counts)
+        mlir = WORKER.call(hlo_to_mlir, text, counts)
     except WorkerLost as lost:
         raise ShardlensError(
             f"XLA crashed as it read this HLO. Check its shardings, or use sl.read, which compiles nothing. {lost}"
@@ -135,17 +144,17 @@ def _run(job: CompileJob, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         ) from error
 
 
-def _execute(module: compat.ParsedModule, executable: Any, on: Sequence[Any], args: Sequence[Any]) -> list[np.ndarray]:
+def _execute(module: ParsedModule, executable: Any, on: Sequence[Any], args: Sequence[Any]) -> list[np.ndarray]:
     types, shapes = module.argument_types(), module.result_shapes()
     if [np.shape(argument) for argument in args] != [shape for shape, _ in types]:
         raise ShardlensError(
             f"@main takes {plural(len(types), 'array')} of shapes {[shape for shape, _ in types]}, and got "
             f"{[np.shape(argument) for argument in args]}. Pass whole arrays: report.run(*arrays)."
         )
-    ins, outs = compat.executable_shardings(executable, on, len(types), len(shapes))
+    ins, outs = executable_shardings(executable, on, len(types), len(shapes))
     arrays = [_cast(index, args[index], element) for index, (_, element) in enumerate(types)]
     placed = [jax.device_put(array, sharding) for array, sharding in zip(arrays, ins, strict=True)]
     return [
         np.asarray(jax.make_array_from_single_device_arrays(shape, sharding, parts))
-        for shape, sharding, parts in zip(shapes, outs, compat.execute(executable, placed), strict=True)
+        for shape, sharding, parts in zip(shapes, outs, execute(executable, placed), strict=True)
     ]

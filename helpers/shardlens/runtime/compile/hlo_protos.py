@@ -6,7 +6,8 @@ import psutil
 
 from shardlens.model.errors import ShardlensError
 from shardlens.model.units import printable
-from shardlens.runtime import compat
+from shardlens.runtime.compat.executables import proto_text
+from shardlens.runtime.compat.versions import require_supported_jax
 from shardlens.runtime.process.worker import WORKER, WorkerLost
 
 _SECONDS = 60
@@ -17,20 +18,20 @@ _BYTES_A_SECOND = 1 << 18
 def _within_memory(module: bytes) -> str:
     """One wrong byte can make XLA ask for all of the machine's memory. On Linux it is refused that."""
     if sys.platform != "linux":
-        return compat.proto_text(module)
+        return proto_text(module)
     process = psutil.Process()
     limits = process.rlimit(psutil.RLIMIT_AS)
     most = process.memory_info().vms + _ROOM + _ROOM_A_BYTE * len(module)
     process.rlimit(psutil.RLIMIT_AS, (min([most, *(limit for limit in limits if limit > 0)]), limits[1]))
     try:
-        return compat.proto_text(module)
+        return proto_text(module)
     finally:
         process.rlimit(psutil.RLIMIT_AS, limits)
 
 
 def hlo_text(module: bytes, what: str) -> str:
     """The text of a serialized HloModuleProto from elsewhere. `what` names it in an error."""
-    compat.require_supported_jax()
+    require_supported_jax()
     try:
         return WORKER.call(_within_memory, module, limit=_SECONDS + len(module) / _BYTES_A_SECOND)
     except (WorkerLost, RuntimeError, ValueError, IndexError, MemoryError) as error:

@@ -20,7 +20,10 @@ from shardlens.model.errors import ShardlensError
 from shardlens.model.kernel_launch import BufferRegion, KernelStep, Launch, LaunchState
 from shardlens.model.source import Source
 from shardlens.model.units import plural
-from shardlens.runtime import compat
+from shardlens.runtime.compat.backends import ambient_mesh
+from shardlens.runtime.compat.pallas import interpreting, reset_interpreter
+from shardlens.runtime.compat.retracing import retraced
+from shardlens.runtime.compat.stages import lowering_facts
 from shardlens.runtime.observe.stateful_call import split_arrays
 from shardlens.runtime.targets import target_compilers
 
@@ -43,10 +46,10 @@ def record_kernels(fn: Callable[..., Any], args: tuple, timeout: float) -> tuple
         raise ShardlensError("A ShapeDtypeStruct has no values to run on. Pass real arrays, or use sl.inspect.")
     arrays, refill = split_arrays(args)
     recorder = Recorder()
-    with _one_at_a_time, compat.interpreting(recorder):
+    with _one_at_a_time, interpreting(recorder):
         with jax.default_device(jax.devices("cpu")[0]), target_compilers.posing_as(_CHIP):
-            lowered = jax.jit(compat.retraced(lambda *traced: fn(*refill(traced)))).lower(*arrays)
-        devices = compat.lowering_facts(lowered)[1]
+            lowered = jax.jit(retraced(lambda *traced: fn(*refill(traced)))).lower(*arrays)
+        devices = lowering_facts(lowered)[1]
         if any(device.platform != "cpu" for device in devices):
             raise ShardlensError(
                 f"Kernels are watched on CPU devices, and this one is placed on {devices[0].device_kind}. Build its "
@@ -75,8 +78,8 @@ def _run(compiled: jax.stages.Compiled, arrays: list[Any], recorder: "Recorder",
         except BaseException as error:
             outcome.set_exception(error)
 
-    compat.reset_interpreter()
-    threading.Thread(target=work, args=[compat.ambient_mesh()], daemon=True).start()
+    reset_interpreter()
+    threading.Thread(target=work, args=[ambient_mesh()], daemon=True).start()
     try:
         deadline = time.monotonic() + timeout
         while not outcome.done() and time.monotonic() < deadline:
@@ -88,7 +91,7 @@ def _run(compiled: jax.stages.Compiled, arrays: list[Any], recorder: "Recorder",
                 "loop that never ends or a device that never calls it; if it is only slow, pass a larger timeout=."
             )
             futures.wait([outcome], _WIND_DOWN)
-        compat.reset_interpreter()
+        reset_interpreter()
     if not outcome.done():
         raise ShardlensError(
             "The function is in a loop that cannot be stopped, and still holds its devices. Restart Python or the "
@@ -104,7 +107,7 @@ class Stopped(Exception):
 
 
 class Recorder:
-    """Notes each device's steps, and holds it at its waits. The devices call it through `compat.interpreting`."""
+    """Notes each device's steps, and holds it at its waits. The devices call it through `interpreting`."""
 
     def __init__(self) -> None:
         self.device_ids: tuple[int, ...] = ()
@@ -153,7 +156,7 @@ class Recorder:
             inside = self._inside
             inside.discard(device)
             if not inside:
-                compat.reset_interpreter()
+                reset_interpreter()
             self._block(lambda: not inside)
 
     def name(self, name: str, ids: np.ndarray, *, is_semaphore: bool) -> None:

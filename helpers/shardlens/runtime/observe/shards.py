@@ -13,7 +13,7 @@ from shardlens.model.errors import ShardlensError
 from shardlens.model.limits import MAX_DEVICES
 from shardlens.model.mesh import Mesh
 from shardlens.model.placement import FEW_VALUES, ArrayLayout
-from shardlens.runtime import compat
+from shardlens.runtime.compat.backends import unreduced_kind
 
 _FEW_DEVICES = 64
 """On more devices than this, values are not fetched."""
@@ -139,7 +139,7 @@ def _named_layout(sharding: NamedSharding, shape: tuple[int, ...]) -> ArrayLayou
         unreduced=[axis_name(axis) for axis in spec.unreduced],
         reduced=[axis_name(axis) for axis in spec.reduced],
     )
-    return dataclasses.replace(layout, reduction=compat.unreduced_kind(spec), on_device=not sharding.mesh.empty)
+    return dataclasses.replace(layout, reduction=unreduced_kind(spec), on_device=not sharding.mesh.empty)
 
 
 def _other_layout(sharding: Sharding, shape: tuple[int, ...]) -> ArrayLayout:

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from shardlens.model.errors import ShardlensError
-from shardlens.runtime import compat
+from shardlens.runtime.compat.backends import ambient_mesh
+from shardlens.runtime.compat.jaxpr_precision import coarsest_roundings
 from shardlens.runtime.observe.host_values import is_key, is_unreduced, numbers, whole
 from shardlens.runtime.observe.shards import check_alive
 
@@ -47,7 +48,7 @@ def _read(leaf: Any) -> Any:
     if not isinstance(leaf, jax.Ref):
         return leaf
     mesh = getattr(getattr(leaf, "sharding", None), "mesh", None)
-    if isinstance(leaf, jax.core.Tracer) or mesh == compat.ambient_mesh():
+    if isinstance(leaf, jax.core.Tracer) or mesh == ambient_mesh():
         return leaf[...]
     with jax.set_mesh(mesh):
         return leaf[...]
@@ -132,7 +133,7 @@ def on_one_device(run: Callable[[tuple], Any], args: tuple, change: Change | Non
             return jax.reshard(moved(leaf), jax.typeof(leaf).sharding.spec.update(unreduced=frozenset()))
         return moved(leaf)
 
-    mesh = ambient = compat.ambient_mesh()
+    mesh = ambient = ambient_mesh()
     if mesh is not None:
         one = np.array(mesh.devices.flat[:1]).reshape((1,) * mesh.devices.ndim)
         mesh = jax.sharding.Mesh(one, mesh.axis_names, axis_types=mesh.axis_types)
@@ -181,4 +182,4 @@ def roundings(fn: Callable, args: tuple, matmul: float) -> dict[int | str, float
     """Trace `fn` afresh, for the coarsest epsilon behind each result (by position) and each argument (by name)."""
     outputs, arrays, names = as_function_of_arrays(fn, args)
     jaxpr = jax.make_jaxpr(outputs)(*arrays)
-    return dict(zip(names, compat.coarsest_roundings(jaxpr, matmul), strict=True))
+    return dict(zip(names, coarsest_roundings(jaxpr, matmul), strict=True))

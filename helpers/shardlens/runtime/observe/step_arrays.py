@@ -14,7 +14,7 @@ from shardlens.model.mesh import Mesh
 from shardlens.model.placement import FEW_VALUES, ArrayLayout
 from shardlens.model.report.values import type_text
 from shardlens.model.watched_steps import HeldShard, WatchedArray, same_values
-from shardlens.runtime import compat
+from shardlens.runtime.compat.backends import unreduced_kind
 from shardlens.runtime.compat.replay import ReplayPoint
 from shardlens.runtime.observe.shards import axis_name
 
@@ -105,7 +105,7 @@ class TappedValue:
         """Inside a shard_map, over the axes that are not manual."""
         aval, mesh, spec = self.aval, self.mesh, axes_by_dimension(self.spec)
         layout = ArrayLayout.from_spec(mesh, spec, aval.shape, dtype=str(aval.dtype), itemsize=aval.dtype.itemsize)
-        layout = dataclasses.replace(layout, reduction=compat.unreduced_kind(aval.sharding.spec))
+        layout = dataclasses.replace(layout, reduction=unreduced_kind(aval.sharding.spec))
         if not self.tiles or self.tiles[1] is None or not self.by_compiler:
             return layout
         cuts, blocks = self.tiles[0], tuple(map(tuple, self.tiles[1].tolist()))

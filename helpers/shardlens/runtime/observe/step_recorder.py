@@ -16,8 +16,9 @@ import numpy as np
 from shardlens.model.errors import ShardlensError
 from shardlens.model.units import format_bytes, plural
 from shardlens.model.watched_steps import MOST_BYTES, MOST_STEPS, StepCollective, StepLog, WatchedArray, WatchedStep
-from shardlens.runtime import compat
 from shardlens.runtime.compat.replay import LOOP, Replay, ReplayPoint, lines_of_custom_rules
+from shardlens.runtime.compat.retracing import retraced
+from shardlens.runtime.compat.stages import lowering_facts
 from shardlens.runtime.compat.taps import probe, tap
 from shardlens.runtime.observe import stateful_call
 from shardlens.runtime.observe.step_arrays import TappedValue, WatchedOperation
@@ -29,7 +30,7 @@ _CASTS = ("pvary", "preduced", "convert_element_type", "reshard", "stage", "plat
 
 def trace_call(fn: Callable[..., Any], args: tuple) -> tuple[Any, list[Any]]:
     """The jaxpr of `fn(*args)`, traced afresh on copies, and the arrays that it takes."""
-    flat, arrays, _ = stateful_call.as_function_of_arrays(compat.retraced(fn), stateful_call.placed_copies(args))
+    flat, arrays, _ = stateful_call.as_function_of_arrays(retraced(fn), stateful_call.placed_copies(args))
     with lines_of_custom_rules():
         return jax.jit(flat).trace(*arrays).jaxpr, arrays
 
@@ -39,7 +40,7 @@ class StepRecorder(Replay):
 
     def __init__(self, jaxpr: Any, arrays: list[Any]) -> None:
         super().__init__(jaxpr, arrays)
-        meshes, self._devices, _ = compat.lowering_facts(self.jitted(shown=False).lower(*self.args))
+        meshes, self._devices, _ = lowering_facts(self.jitted(shown=False).lower(*self.args))
         self._ids = tuple(device.id for device in self._devices)
         meshes = [mesh.abstract_mesh for mesh in meshes if mesh.size == len(self._ids) and not mesh.empty]
         self._mesh = next((mesh for mesh in meshes if not mesh.manual_axes), None) or jax.sharding.get_abstract_mesh()

@@ -29,7 +29,7 @@ from shardlens.model.errors import ShardlensError
 from shardlens.model.known_errors import recognise
 from shardlens.model.report.program import Collective
 from shardlens.model.units import plural
-from shardlens.runtime import compat
+from shardlens.runtime.compat.retracing import retraced
 from shardlens.runtime.observe.host_values import named_leaves
 
 
@@ -154,7 +154,7 @@ class Program(Exercise):
         def your_answer(*arguments: Any) -> Any:
             return function(*arguments)
 
-        return jax.jit(compat.retraced(your_answer))
+        return jax.jit(retraced(your_answer))
 
     def _solution_jaxpr(self, arguments: Any) -> Any:
         return jax.make_jaxpr(self._function(self.solution))(*arguments)

@@ -11,7 +11,7 @@ from jax.sharding import auto_axes
 from shardlens.course import Custom, Input, Mistake, Prediction, Program, Wrong, make_mesh
 from shardlens.course.checks.inputs import normal
 from shardlens.course.checks.kinds.broken_program import BrokenProgram
-from shardlens.runtime import compat
+from shardlens.runtime.compat.stages import auto_axes_are_jaxs_own
 
 SQUARE = {"dp": 2, "tp": 2}
 
@@ -155,7 +155,7 @@ def require_explicit_axes(flow):
         # The outermost call on Auto axes, since what is inside it may have been traced for an earlier caller.
         calls = [each.equation for each in (*operation.inside, operation)]
         auto = [call for call in calls if any(result.aval.sharding.mesh.auto_axes for result in call.outvars)]
-        by_hand = bool(auto) and not compat.auto_axes_are_jaxs_own(auto[0])
+        by_hand = bool(auto) and not auto_axes_are_jaxs_own(auto[0])
         if by_hand or mesh.manual_axes:
             style = "`auto_axes`" if by_hand else "`shard_map`"
             raise Mistake(

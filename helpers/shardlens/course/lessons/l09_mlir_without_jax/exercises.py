@@ -13,7 +13,7 @@ from shardlens.course import Custom, Mistake, Prediction, Wrong, require_values
 from shardlens.course.checks.placements import layout_difference
 from shardlens.readers.mlir.gspmd import parse_tiling
 from shardlens.readers.mlir.shardy import parse_mesh, shardings
-from shardlens.runtime.compat import ParsedModule
+from shardlens.runtime.compat.executables import ParsedModule
 
 SHAPE = (4, 4)
 GRID = '<["dp"=2, "tp"=2]>'
