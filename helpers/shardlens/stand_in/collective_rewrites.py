@@ -9,7 +9,7 @@ import numpy as np
 from shardlens.analysis.graph.dataflow import Dataflow, HloValue
 from shardlens.model.dtypes import array_bytes
 from shardlens.model.hlo.graph import Computation, Instruction, integers
-from shardlens.model.hlo.operations import PRODUCTS, RESHAPES, SUMS
+from shardlens.model.hlo.operations import MATMULS, RESHAPES, SUMS
 from shardlens.model.hlo.shapes import size
 from shardlens.model.mesh import Groups
 from shardlens.model.topology import Topology
@@ -305,7 +305,7 @@ def _reads(user: Instruction, own: str, topology: Topology) -> str:
     if user.opcode == "convert" and _is_narrower(element_of(user), own):
         return element_of(user)
     exact = user.attribute("operand_precision") or user.attribute("algorithm")
-    return "bf16" if user.opcode in PRODUCTS and own == "f32" and not topology.is_gpu and not exact else own
+    return "bf16" if user.opcode in MATMULS and own == "f32" and not topology.is_gpu and not exact else own
 
 
 def _is_narrower(element: str, than: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardlens.model.hlo.graph import Computation, Instruction
-from shardlens.model.hlo.operations import ELEMENTWISE, PARTIAL_READS, PRODUCTS, REARRANGING, RESHAPES, UPDATES
+from shardlens.model.hlo.operations import ELEMENTWISE, MATMULS, PARTIAL_READS, REARRANGING, RESHAPES, UPDATES
 from shardlens.model.topology import Topology
 from shardlens.stand_in.editing import HOST, Module, Replaced, Users, bytes_of, dims_of, metadata, settle, size_of
 
@@ -16,7 +16,7 @@ _IN_PLACE = ELEMENTWISE | REARRANGING
 _INLINED = _IN_PLACE | {*PARTIAL_READS, "broadcast", "iota", "concatenate", "pad", "reverse"}
 """A user can compute any element of their result where it needs it."""
 _REDUCTIONS = frozenset({"reduce", "reduce-window"})
-_TAKES_PRODUCERS = _INLINED | _REDUCTIONS | PRODUCTS | set(UPDATES)
+_TAKES_PRODUCERS = _INLINED | _REDUCTIONS | MATMULS | set(UPDATES)
 _MOST_REPEATED = 32
 """Operations that are computed again in each user, which keeps the module's growth linear."""
 _MOST_RESULTS = 8
@@ -89,7 +89,7 @@ def priority_fusion(body: Computation, topology: Topology) -> Kernels:
                 stored = True
             if stored and 8 * cost.bytes >= size:  # What reads next to nothing, as a mask does, is repeated anyway.
                 roots = []
-        elif each.opcode in PRODUCTS and not stored and len(roots) == 1 and roots[0] not in with_matmul:
+        elif each.opcode in MATMULS and not stored and len(roots) == 1 and roots[0] not in with_matmul:
             stored = not _is_epilogue(each, kernels[roots[0]], topology)
             roots = [] if stored else roots
         elif stored or roots[1:] or roots[0] in with_matmul or not (topology.is_gpu and _normalizes(each, roots[0])):
@@ -99,7 +99,7 @@ def priority_fusion(body: Computation, topology: Topology) -> Kernels:
         homes[each] = roots + [each] * stored
         for root in homes[each]:
             kernels[root].append(each)
-            if each.opcode in PRODUCTS:
+            if each.opcode in MATMULS:
                 with_matmul.add(root)
     return kernels
 
@@ -126,7 +126,7 @@ def _costs(body: Computation) -> dict[Instruction, _Inlined]:
 
 def _saves(each: Instruction) -> bool:
     """Whether it is a copy that keeps an array from being overwritten, and not one of an array that is made anew."""
-    return each.opcode == "copy" and each.operands[0].opcode not in (_INLINED | PRODUCTS) - {"copy", *RESHAPES}
+    return each.opcode == "copy" and each.operands[0].opcode not in (_INLINED | MATMULS) - {"copy", *RESHAPES}
 
 
 def _repeats_cheaply(cost: _Inlined, size: int, users: int) -> bool:
@@ -144,7 +144,7 @@ def _takes(user: Instruction, each: Instruction, inlined: dict[Instruction, _Inl
         return False
     if user.opcode in UPDATES:
         return each is not user.operands[0]
-    if user.opcode in PRODUCTS:  # A matmul reads its operands many times, so only what adds little goes inside.
+    if user.opcode in MATMULS:  # A matmul reads its operands many times, so only what adds little goes inside.
         if each not in inlined or inlined[each].bytes > 1.125 * bytes_of(each):
             return False
         return not topology.is_gpu or (user.opcode == "dot" and inlined[each].arithmetic <= _TRITON_TAKES)
@@ -215,7 +215,7 @@ def _extent(kernel: Instruction) -> int:
 
 
 def _has_matmul(kernel: Instruction) -> bool:
-    return any(part.opcode in PRODUCTS for part in _parts(kernel))
+    return any(part.opcode in MATMULS for part in _parts(kernel))
 
 
 def _can_merge(kernel: Instruction, topology: Topology) -> bool:
@@ -274,11 +274,11 @@ def _fusion(
     for part in parts:
         clones[part] = module.inline(part, [clones[operand] for operand in part.operands], inside)
     steps = [each for each in reversed(inside.instructions) if metadata(each)]
-    main = min(steps, key=lambda each: (each.opcode not in PRODUCTS, each.opcode in RESHAPES), default=results[0])
+    main = min(steps, key=lambda each: (each.opcode not in MATMULS, each.opcode in RESHAPES), default=results[0])
     if as_tuple:
         inside.instructions.append(module.tuple_of([clones[each] for each in results]))
     inside.marked_root = inside.instructions[-1]
-    attributes = f", kind={'kOutput' if main.opcode in PRODUCTS else 'kLoop'}, calls=%{inside.name}{metadata(main)}"
+    attributes = f", kind={'kOutput' if main.opcode in MATMULS else 'kLoop'}, calls=%{inside.name}{metadata(main)}"
     fusion = module.new(body, "fusion", inside.marked_root.shape, operands, attributes)
     fusion.callees = (inside,)
     return fusion

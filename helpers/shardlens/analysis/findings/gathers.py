@@ -139,7 +139,7 @@ def _needless_share(part: Part) -> float:
     if cause.kind == "operand" and (role == "scatter" or (usage.meets_gathered and not usage.multiplied)):
         return 1 - 1 / n
     # A loop that steps along the split dimension needs one slice at a time, whatever it then does with it.
-    feeds_a_matmul = usage.multiplied and cause.primitive != "dynamic_slice" and role != "product"
+    feeds_a_matmul = usage.multiplied and cause.primitive != "dynamic_slice" and role != "matmul"
     if feeds_a_matmul or cause.kind not in ("along", "uneven"):
         return 0
     # An all-to-all, which is the costliest fix, sends 1/n of what the all-gather does.

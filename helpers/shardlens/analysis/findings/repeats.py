@@ -26,7 +26,7 @@ def in_loop(part: Part) -> Waste | None:
     collective, payload = part.collective, part.payload
     # FSDP gathers a weight anew for each microbatch, so as never to hold all weights at once. And the compiler's
     # collective matmul starts by passing on totals that are still zero.
-    intended = part.cause.kind == "product" and collective.kind in ("all-gather", "collective-permute")
+    intended = part.cause.kind == "matmul" and collective.kind in ("all-gather", "collective-permute")
     if intended or not collective.loops:
         return None
     steady = _steady_loops(payload.operand, payload) if payload.operand else 0

@@ -99,7 +99,7 @@ class Dataflow:
                 break
         return HloValue(instruction, path, calls)
 
-    def next_trip(self, loop: Instruction, path: tuple[int, ...]) -> HloValue | None:
+    def next_iteration(self, loop: Instruction, path: tuple[int, ...]) -> HloValue | None:
         """What the body leaves in one element of the loop's state."""
         root = loop.callees[1].root if loop.callees else None
         return self.maker(HloValue(root, path)) if root else None
@@ -109,7 +109,7 @@ class Dataflow:
         key = loop, path
         if key not in self._unchanged:
             self._unchanged[key] = False
-            value = self.next_trip(loop, path)
+            value = self.next_iteration(loop, path)
             while value and (inner := value.instruction).opcode == "while" and inner.operands and inner is not loop:
                 if inner.operands[0].line >= inner.line or not self.is_unchanged(inner, value.path):
                     break

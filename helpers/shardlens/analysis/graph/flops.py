@@ -8,7 +8,7 @@ from functools import lru_cache
 from shardlens.analysis.graph.calls import CallGraph, times
 from shardlens.analysis.graph.kernel_work import attention_flops, is_flash_attention, stated_cost
 from shardlens.model.hlo.graph import Computation, Instruction, integers
-from shardlens.model.hlo.operations import PRODUCTS
+from shardlens.model.hlo.operations import MATMULS
 from shardlens.model.hlo.shapes import array, leaves, parse_shape
 from shardlens.model.report.traffic import total
 
@@ -24,12 +24,12 @@ def _stated_flops(instruction: Instruction) -> int:
     return stated.flops if (stated := stated_cost(instruction)) else 0
 
 
-def is_product(instruction: Instruction) -> bool:
+def is_matmul(instruction: Instruction) -> bool:
     """Whether it multiplies matrices or convolves, by itself or in a vendor's library."""
     opcode = instruction.opcode
     if opcode == "custom-call":
         return bool(_LIBRARY_MATMUL.search(instruction.attributes) or _stated_flops(instruction))
-    return opcode in PRODUCTS
+    return opcode in MATMULS
 
 
 Known = dict[Computation, int | None]
@@ -48,14 +48,14 @@ def flops(calls: CallGraph, counts: Weight | None = None) -> int | None:
 
 def _inside(computation: Computation, calls: CallGraph, known: Known, counts: Weight | None) -> int | None:
     if computation not in known:
-        steps = (step for step in computation.steps if step.callees or is_product(step))
+        steps = (step for step in computation.steps if step.callees or is_matmul(step))
         known[computation] = total(flops_of(step, calls, known, counts) for step in steps)
     return known[computation]
 
 
 def flops_of(instruction: Instruction, calls: CallGraph, known: Known, counts: Weight | None = None) -> int | None:
     if not instruction.callees or is_flash_attention(instruction):  # Its callee only modifies the scores.
-        weight = is_product(instruction) and (counts(instruction) if counts else 1)
+        weight = is_matmul(instruction) and (counts(instruction) if counts else 1)
         own = matmul_flops(instruction) if weight else 0
         return own if weight == 1 or not own else round(own * weight)
     if instruction.opcode == "fusion":
@@ -63,7 +63,7 @@ def flops_of(instruction: Instruction, calls: CallGraph, known: Known, counts: W
         dense = _inside(body, calls, known, counts)
         groups = _RAGGED.search(instruction.attributes) if dense else None
         # The fusions around that one repeat its attributes.
-        return dense // int(groups[1]) if dense and groups and any(map(is_product, body.steps)) else dense
+        return dense // int(groups[1]) if dense and groups and any(map(is_matmul, body.steps)) else dense
     parts = [_inside(callee, calls, known, counts) for callee in instruction.callees]
     if instruction.opcode == "conditional":
         return None if None in parts else max(part or 0 for part in parts)

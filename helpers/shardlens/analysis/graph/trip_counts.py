@@ -58,7 +58,7 @@ def _fits(number: int, like: Instruction) -> bool:
 
 
 def _step(loop: Instruction, path: tuple[int, ...], flow: Dataflow) -> int | None:
-    update = flow.next_trip(loop, path)
+    update = flow.next_iteration(loop, path)
     if not update or update.instruction.opcode not in ("add", "subtract") or len(update.instruction.operands) != 2:
         return None
     left, right = map(flow.maker, update.operands())

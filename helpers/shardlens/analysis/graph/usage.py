@@ -7,7 +7,7 @@ from typing import Literal
 
 from shardlens.analysis.graph.calls import CallGraph
 from shardlens.analysis.graph.dataflow import FEW_USES, Dataflow, HloValue, Use
-from shardlens.analysis.graph.flops import is_product
+from shardlens.analysis.graph.flops import is_matmul
 from shardlens.analysis.traffic.transfers import done_of
 from shardlens.model.hlo.graph import Instruction
 from shardlens.model.hlo.operations import ELEMENTWISE, PARTIAL_READS, REARRANGING, of_primitive
@@ -94,7 +94,7 @@ class _Walk:
             self.kept += bool(runs)
             return None
         opcode, result, origin = user.opcode, HloValue(user, (), use.value.calls), self._graph.origin(user)
-        if not origin.source and is_product(user):
+        if not origin.source and is_matmul(user):
             origin = self._name_of_matmul(result) or origin
         if origin.is_operation and origin.source and (origin != self._inherited or opcode not in REARRANGING):
             found.users.append(origin)
@@ -117,10 +117,10 @@ class _Walk:
             return result, self._slice(result, origin, runs)
         self.kept += bool(runs)
         role = of_primitive(origin.primitive).role
-        if is_product(user) or role == "product" or _is_kernel(user, origin):
+        if is_matmul(user) or role == "matmul" or _is_kernel(user, origin):
             found.multiplied |= role != "solver"
             if runs or found.cut == "shard":
-                self._needs("along" if role == "solver" else "product", origin)
+                self._needs("along" if role == "solver" else "matmul", origin)
             return None
         extends = opcode in _EXTENDING and not (runs and opcode == "dynamic-update-slice" and use.number)
         whole = opcode in _WHOLE and not (opcode == "scatter" and use.number)
@@ -149,7 +149,7 @@ class _Walk:
         """A matmul that the compiler has rewritten leaves its name on the reshape after it, or on its fusion."""
         after = [use.user for use in self._flow.uses(matmul) if use.user and use.user.opcode in REARRANGING]
         origins = map(self._graph.origin, [*after, *matmul.instruction.parent.callers[:1]])
-        return next((origin for origin in origins if of_primitive(origin.primitive).role == "product"), None)
+        return next((origin for origin in origins if of_primitive(origin.primitive).role == "matmul"), None)
 
     def _slice(self, result: HloValue, origin: Origin, runs: float) -> float:
         """Count what a slice or a lookup reads, and return the runs to go on with."""

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from shardlens.analysis.graph.flops import is_product
+from shardlens.analysis.graph.flops import is_matmul
 from shardlens.analysis.graph.kernel_work import is_ragged_kernel, stated_cost
 from shardlens.model.hlo.graph import Computation, Instruction
 from shardlens.model.hlo.operations import ALIASING, ELEMENTWISE, PARTIAL_READS, REARRANGING, UPDATES
@@ -38,7 +38,7 @@ class Hbm:
         shape = parse_shape(instruction.shape)
         if opcode.endswith("-start"):  # Its shape holds the operands too.
             shape = element(shape, 0 if opcode == "copy-start" else 1)
-        elif opcode == "custom-call" and _SCRATCH_LAST.search(instruction.shape) and is_product(instruction):
+        elif opcode == "custom-call" and _SCRATCH_LAST.search(instruction.shape) and is_matmul(instruction):
             shape = tuple(leaves(shape))[:-1]
         shares = self._shares(instruction, shape, 1, in_place=True)
         read = sum(share * self._bytes(parse_shape(o.shape)) for o, share in zip(operands, shares, strict=True))

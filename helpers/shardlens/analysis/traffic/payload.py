@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardlens.analysis.graph.calls import CallGraph
 from shardlens.analysis.graph.dataflow import Dataflow, HloValue, Use
-from shardlens.analysis.graph.flops import is_product
+from shardlens.analysis.graph.flops import is_matmul
 from shardlens.analysis.graph.usage import Usage, follow
 from shardlens.analysis.traffic.transfers import Transfer
 from shardlens.model.hlo.graph import Instruction
@@ -109,13 +109,13 @@ class Payload:
             if value.instruction.opcode in _LINEAR:
                 pending += dict.fromkeys(value.operands()[:2])
             elif value.instruction.opcode == "while":  # The compiler has moved the sum out of the loop.
-                pending += filter(None, [self.flow.next_trip(value.instruction, value.path)])
+                pending += filter(None, [self.flow.next_iteration(value.instruction, value.path)])
 
     @cached_property
     def summand(self) -> Producer | None:
         """The matmul or reduction whose partial results these are."""
         for instruction, _, _ in self.terms():
-            if instruction.opcode in ("reduce", "scatter") or is_product(instruction):
+            if instruction.opcode in ("reduce", "scatter") or is_matmul(instruction):
                 origin = self.graph.origin(instruction)
                 return Producer(instruction, origin) if origin.primitive and origin.is_operation else None
         return None

@@ -42,7 +42,7 @@ def sources(payload: Payload) -> Iterator[HloValue]:
         instruction, target = value.instruction, value.instruction.word("custom_call_target")
         loop = loop_of(instruction.parent) if instruction.opcode == "parameter" else instruction
         if loop and loop.opcode == "while" and loop.operands:
-            pending += filter(None, [flow.next_trip(loop, value.path), HloValue(loop.operands[0], value.path)])
+            pending += filter(None, [flow.next_iteration(loop, value.path), HloValue(loop.operands[0], value.path)])
         elif instruction.opcode in _MOVES or joins_padded(instruction) or target == "ZeroCrop":
             pending += value.operands()[: 2 if instruction.opcode.startswith("dynamic") else _MOST_HOPS]
 

@@ -15,7 +15,7 @@ from shardlens.analysis.values.lost_splits import is_constraint
 from shardlens.analysis.values.redundancy import RepeatedWork, find_repeats
 from shardlens.analysis.values.step_state import State, UnusedDonation
 from shardlens.model.hlo.graph import Graph
-from shardlens.model.hlo.operations import PRODUCTS, of_primitive
+from shardlens.model.hlo.operations import MATMULS, of_primitive
 from shardlens.model.report.values import Advice, Donations, Rule
 from shardlens.model.source import Source
 from shardlens.model.units import first_few, format_bytes, plural
@@ -187,7 +187,7 @@ def _cause_of(repeat: RepeatedWork, axes: str, caller: Source | None) -> str:
     name = f"`{of_primitive(at.origin.primitive).name if _is_psum(at) else at.origin.function or at.opcode}`"
     if repeat.cause == "operation":
         return f"{lost}, in {name}."
-    if at.opcode in PRODUCTS:
+    if at.opcode in MATMULS:
         name = f"the {_noun(at)}'s gradient" if at.origin.gradient else f"the {_noun(at)}"
     elif split.sharding.unreduced or (at.region and not _is_psum(at)) or is_constraint(at):
         return f"The split is lost here: every device gets the whole sum of an unreduced array, {at.type}."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardlens.analysis.values.axes import UNNAMED
 from shardlens.analysis.values.intermediates import CARRY, ENTER, LEAVE, Node
-from shardlens.model.hlo.operations import ELEMENTWISE, PRODUCTS, REARRANGING, of_opcode, of_primitive
+from shardlens.model.hlo.operations import ELEMENTWISE, MATMULS, REARRANGING, of_opcode, of_primitive
 
 _WEIGHTS = re.compile(r"\bw\w?\d*(?:\b|_)|weight|param|kernel|model|table|embed", re.IGNORECASE)
 _PASSES_ON = ELEMENTWISE | REARRANGING | {CARRY, ENTER, "slice", "dynamic-slice", "all-gather"}
@@ -87,14 +87,14 @@ class Trails(dict[Node, Trail]):
         end, split = trail.end, trail.split
         if split is None:
             return False
-        if end.opcode in PRODUCTS:
+        if end.opcode in MATMULS:
             return end not in self._repeated and not gathers(end)
         return end.opcode == "all-reduce" or of_opcode(end.opcode).role == "reduction" or split.sharding.unreduced
 
     def _follow(self, node: Node) -> Trail:
         if not node.inputs:
             return Trail(node, None, node.size)
-        if node.opcode in PRODUCTS:
+        if node.opcode in MATMULS:
             side = max(range(len(node.inputs[:2])), key=lambda side: self._rank(node, side))
             return self.through(node, node.inputs[side])._replace(size=node.size)
         trails = [self.through(node, operand) for operand in node.inputs]

@@ -11,7 +11,7 @@ from shardlens.analysis.graph.flops import matmul_flops
 from shardlens.analysis.values.intermediates import BRANCHES, CARRY, ENTER, LEAVE, Intermediates, Node
 from shardlens.analysis.values.lost_splits import Trail, Trails, contracted_axes, gathers, is_constraint, stored
 from shardlens.model.hlo.graph import Graph
-from shardlens.model.hlo.operations import COLLECTIVES, PRODUCTS, REARRANGING, of_opcode
+from shardlens.model.hlo.operations import COLLECTIVES, MATMULS, REARRANGING, of_opcode
 from shardlens.model.hlo.origin import Origin
 
 LEAST_FLOPS = 1 << 28
@@ -66,7 +66,7 @@ def find_repeats(arrays: Intermediates, partitioned: Callable[[], Graph | None])
     """Find work that several devices each do in full: one entry for each line to blame, the heaviest first."""
     if arrays.axes.devices == 1:
         return []
-    matmuls = {node: matmul_flops(node.instruction) or 0 for node in arrays.nodes if node.opcode in PRODUCTS}
+    matmuls = {node: matmul_flops(node.instruction) or 0 for node in arrays.nodes if node.opcode in MATMULS}
     repeated, shares = _repeated_matmuls(matmuls, partitioned)
     divided = set(matmuls) - set(repeated)
     swollen = set(filter(_swells, divided))
@@ -110,7 +110,7 @@ def _cause(trails: Trails, trail: Trail) -> tuple[Cause, Node | None]:
         return "operation", loss
 
     def onward(node: Node) -> list[Node]:
-        return [u for u in node.users if trails[u].end is loss and (u.opcode not in PRODUCTS or loss.opcode == CARRY)]
+        return [u for u in node.users if trails[u].end is loss and (u.opcode not in MATMULS or loss.opcode == CARRY)]
 
     # Propagation also runs backwards, so what asks for the whole array may come some steps after the loss.
     if constraint := next(filter(is_constraint, reachable([loss], onward)), None):
@@ -121,7 +121,7 @@ def _cause(trails: Trails, trail: Trail) -> tuple[Cause, Node | None]:
 
 def _constraints(trails: Trails, ends: set[Node]) -> list[Node]:
     """Those that hold what comes from `ends` unsplit. The gradient of weights has no batch to split."""
-    operands = (each for node in trails if node.opcode in PRODUCTS for each in node.inputs)
+    operands = (each for node in trails if node.opcode in MATMULS for each in node.inputs)
     weights = {each.array.dims for each in operands if trails[each].end not in ends and stored(each)}
     return [
         node
@@ -157,7 +157,7 @@ def _repeated_matmuls(
     local: dict[object, int] = defaultdict(int)
     for computation in graph.computations:
         for step in computation.steps:
-            if step.opcode in PRODUCTS:
+            if step.opcode in MATMULS:
                 identity = graph.origin(step).identity
                 local[identity] = max(local[identity], matmul_flops(step) or 0)
     done = {node: min(flops, _local_flops(node.origin, local)) for node, flops in matmuls.items()}
@@ -222,4 +222,4 @@ def _repeated_arrays(arrays: Intermediates, divided: set[Node], swollen: set[Nod
 
 
 def _sums(node: Node) -> bool:
-    return node.opcode == "all-reduce" or of_opcode(node.opcode).role in ("product", "reduction", "lookup", "scatter")
+    return node.opcode == "all-reduce" or of_opcode(node.opcode).role in ("matmul", "reduction", "lookup", "scatter")

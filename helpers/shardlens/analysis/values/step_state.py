@@ -99,7 +99,7 @@ def whole_beside_split(arrays: Intermediates, states: list[State]) -> dict[State
             if each in by_argument and (each.bytes or 0) > (weights.argument.bytes or 0):
                 pairs.setdefault(by_argument[each], weights.argument)
     # Whole weights beside split optimizer state are ZeRO's design, so tell them apart: the model reads weights.
-    model = (node for node in arrays.nodes if of_opcode(node.opcode).role in ("product", "lookup"))
+    model = (node for node in arrays.nodes if of_opcode(node.opcode).role in ("matmul", "lookup"))
     read = set(reachable(model, lambda node: node.inputs)) if pairs else ()
     return {state: weights for state, weights in pairs.items() if state.argument not in read}
 

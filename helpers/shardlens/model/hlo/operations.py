@@ -6,7 +6,7 @@ from typing import Literal
 Role = Literal[
     "elementwise",
     "rearranging",  # Keeps every element, and computes nothing but a change of type.
-    "product",  # The only role whose FLOPs are counted.
+    "matmul",  # The only role whose FLOPs are counted.
     "solver",  # The TPU compiler builds it from matmuls, which are not the user's.
     "along",  # Moves or combines elements along some dimensions.
     "lookup",
@@ -48,8 +48,8 @@ OPERATIONS = (
     _row("ragged_all_to_all", "collective", "ragged-all-to-all", "ragged_all_to_all"),
     _row("psend", "collective", "send", "psend"),
     _row("precv", "collective", "recv", "precv"),
-    _row("matmul", "product", "dot ragged-dot scaled-dot", "dot_general ragged_dot ragged_dot_general scaled_dot"),
-    _row("convolution", "product", "convolution", "conv_general_dilated"),
+    _row("matmul", "matmul", "dot ragged-dot scaled-dot", "dot_general ragged_dot ragged_dot_general scaled_dot"),
+    _row("convolution", "matmul", "convolution", "conv_general_dilated"),
     _row("Cholesky factorisation", "solver", "cholesky", "cholesky"),
     _row("FFT", "solver", "fft", "fft"),
     _row("LU factorisation", "solver", "", "lu"),
@@ -124,7 +124,7 @@ def opcodes(role: Role) -> frozenset[str]:
 COLLECTIVES = opcodes("collective")
 ELEMENTWISE = opcodes("elementwise")
 REARRANGING = opcodes("rearranging")
-PRODUCTS = opcodes("product")
+MATMULS = opcodes("matmul")
 SUMS = ("all-reduce", "reduce-scatter")
 PAIRWISE = ("collective-permute", "send", "recv")
 """Their groups are (source, target) pairs."""

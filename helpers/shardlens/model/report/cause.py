@@ -9,7 +9,7 @@ Kind = Literal[
     "reduction",  # A sum, a maximum or the like runs along a split dimension.
     "scatter",  # Updates that are split are added into one array.
     "lookup",  # An array is indexed along a split dimension.
-    "product",  # A matmul needs more of an operand than a device holds.
+    "matmul",  # A matmul needs more of an operand than a device holds.
     "along",  # An operation other than these works along a split dimension, or cannot be split at all.
     "operand",  # An operation wants an operand in another sharding than it has.
     "reshard",  # The user asked for another sharding.

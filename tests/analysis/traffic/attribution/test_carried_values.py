@@ -50,7 +50,7 @@ def test_the_matmuls_inside_and_after_are_blamed(carrier, target):
         after = h @ w
         return n, lax.with_sharding_constraint(after, COLUMNS)
 
-    assert blamed(sl.inspect(step, *ARGUMENTS, target=target)) == [("inside", "product"), ("after", "product")]
+    assert blamed(sl.inspect(step, *ARGUMENTS, target=target)) == [("inside", "matmul"), ("after", "matmul")]
 
 
 @pytest.mark.parametrize("target", COMPILERS)
@@ -62,14 +62,14 @@ def test_two_results_of_a_loop_keep_their_own_users(target):
         return multiplied, whole
 
     assert sorted(blamed(sl.inspect(step, *ARGUMENTS, target=target))) == [
-        ("multiplied", "product"),
+        ("multiplied", "matmul"),
         ("whole", "reshard"),
     ]
 
 
 def test_a_loop_s_result_that_is_returned_whole_is_not_blamed_for_the_gather_inside():
     report = sl.inspect(jax.jit(repeated, out_shardings=on(LINE)), *ARGUMENTS[1:])
-    assert blamed(report) == [("inside", "product"), ("return", "result")]
+    assert blamed(report) == [("inside", "matmul"), ("return", "result")]
 
 
 def test_a_scan_is_not_its_own_caller():

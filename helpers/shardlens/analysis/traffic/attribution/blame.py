@@ -12,7 +12,7 @@ from shardlens.model.report.cause import Kind
 
 _FOR_MOVING: dict[str, Kind] = {
     "reshard": "reshard",
-    "product": "product",
+    "matmul": "matmul",
     "lookup": "lookup",
     "reduction": "reduction",
     "along": "along",
@@ -20,7 +20,7 @@ _FOR_MOVING: dict[str, Kind] = {
     "scatter": "along",
     "callback": "along",
 }
-_FOR_SUMMING: dict[str, Kind] = _FOR_MOVING | {"product": "contraction", "scatter": "scatter", "reshard": "unreduced"}
+_FOR_SUMMING: dict[str, Kind] = _FOR_MOVING | {"matmul": "contraction", "scatter": "scatter", "reshard": "unreduced"}
 _KEY_WORDS = 4
 """The size of an rbg key."""
 _COUNTER_STEPS = {"iota", "split", "concatenate"}

@@ -6,7 +6,7 @@ that only moves data carries the metadata of whatever made its operand.
 
 import re
 
-from shardlens.analysis.graph.flops import is_product
+from shardlens.analysis.graph.flops import is_matmul
 from shardlens.analysis.traffic.attribution.blame import Blame, is_written, why_moved, why_summed
 from shardlens.analysis.traffic.payload import Payload
 from shardlens.model.hlo.operations import of_opcode, of_primitive
@@ -86,7 +86,7 @@ def _gather(payload: Payload) -> Blame:
         return Blame("uneven", made, exact=False)
     if user:
         kind = _need(user) if need or _need(user) == "reshard" or user.primitive == "reshape" else None
-        return Blame(kind or ("product" if usage.multiplied else "operand"), user, exact=False)
+        return Blame(kind or ("matmul" if usage.multiplied else "operand"), user, exact=False)
     return Blame("result" if usage.returned else None, made if made.is_operation else own, exact=False)
 
 
@@ -94,7 +94,7 @@ def _sum(payload: Payload) -> Blame:
     origin, merged, (maker, made) = payload.own, payload.merged, payload.maker
     if payload.graph.has_metadata:
         maker, made = payload.summand or payload.maker
-    reshards = _need(origin) == "reshard" and made.source and maker and is_product(maker)
+    reshards = _need(origin) == "reshard" and made.source and maker and is_matmul(maker)
     if made.is_operation and (made.source or made.primitive):
         if merged or reshards or not origin.source or not origin.is_operation:
             origin = made

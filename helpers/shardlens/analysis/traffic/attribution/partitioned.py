@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from shardlens.analysis.graph.dataflow import FEW_USES, Dataflow, HloValue
-from shardlens.analysis.graph.flops import is_product
+from shardlens.analysis.graph.flops import is_matmul
 from shardlens.analysis.traffic.payload import Payload, behind_casts, uses_beyond_casts
 from shardlens.analysis.traffic.slice_levels import sources
 from shardlens.model.hlo.graph import Computation, Graph, Instruction
@@ -192,7 +192,7 @@ class Steps:
             # What only one device holds is summed with the others' zeros.
             value = self._flow.first_maker(value.operand(value.instruction.opcode == "select"))
             maker = value.instruction
-            if maker.opcode == "while" and sent.kind in SUMS and (last := self._flow.next_trip(maker, value.path)):
+            if maker.opcode == "while" and sent.kind in SUMS and (last := self._flow.next_iteration(maker, value.path)):
                 # A loop may leave several arrays, so go on to what made this one.
                 yield value
                 value, maker = last, last.instruction
@@ -262,7 +262,7 @@ def _cuts_merged_matmul(value: HloValue, flow: Dataflow) -> bool:
     """XLA's DotMerger makes one matmul of several that share an operand, and names all its slices after one of them."""
     if value.instruction.opcode != "slice" or not value.instruction.operands:
         return False
-    return is_product(behind_casts(value.operand(0), flow, (*REARRANGING, "reduce")).instruction)
+    return is_matmul(behind_casts(value.operand(0), flow, (*REARRANGING, "reduce")).instruction)
 
 
 def _size(instruction: Instruction) -> int | None:

@@ -38,7 +38,7 @@ _CLAUSES = {
     "reduction": "the [reduction|reductions]{on} [runs along a dimension|run along dimensions] split over {axes}",
     "scatter": "the indexed [update|updates]{on} [has its|have their] updates split over {axes}",
     "lookup": "the indexing{on} reads from an array split over {axes}",
-    "product": "the [matmul|matmuls]{on} [needs all of an operand|need all of their operands] split over {axes}",
+    "matmul": "the [matmul|matmuls]{on} [needs all of an operand|need all of their operands] split over {axes}",
     "unreduced": "the [reshard|reshards]{on} [sums an array|sum arrays] unreduced over {axes}",
     "operand": "the [operation|operations]{on} [uses all of an array|use the whole of arrays] split over {axes}",
     "along": "the [operation|operations]{on} cannot work on shards split over {axes}",
@@ -53,7 +53,7 @@ _FORMS = re.compile(r"\[(.*?)\|(.*?)\]")
 def gathered_for(collectives: Iterable[Collective]) -> set[Source | None]:
     """The lines for whose matmuls an operand is put together. It is not replicated, though its copy is."""
     moves = (operand for c in collectives if c.kind not in SUMS for operand in c.operands)
-    return {operand.source for operand in moves if operand.cause and operand.cause.kind in ("product", "lookup")}
+    return {operand.source for operand in moves if operand.cause and operand.cause.kind in ("matmul", "lookup")}
 
 
 def reason_for(collective: Collective, mesh_axes: tuple[str, ...] | None, gathered: set[Source | None]) -> str | None:
@@ -170,16 +170,16 @@ def _sentence(collective: Collective, cause: Cause, source: Source | None, axes:
             )
         case "lookup" if gathers:
             return f"The indexing{at} reads from an array split over {axes}, so the array is gathered first."
-        case "product" if gathers:
+        case "matmul" if gathers:
             noun = name if name == "convolution" else "matmul"
             return f"The {noun}{at} needs all of an operand that is split over {axes}, so it is gathered first."
-        case "product" if name == "convolution":
+        case "matmul" if name == "convolution":
             return f"The {name}{at} needs data that other devices hold over {axes}, so it is passed between them."
-        case "product" if kind == "collective-permute":
+        case "matmul" if kind == "collective-permute":
             return f"The matmul{at} needs blocks that other devices hold, so they are passed along over {axes}."
         case "operand" if gathers:
             return f"The operation{at} uses all of an array that is split over {axes}, so it is gathered first."
-        case "operand" | "product" | "lookup":
+        case "operand" | "matmul" | "lookup":
             return f"An array{on} is split over {axes} in one way and needed in another, so its pieces change devices."
         case "halo":
             return f"The {name}{at} lengthens a dimension split over {axes}, so rows must change devices."

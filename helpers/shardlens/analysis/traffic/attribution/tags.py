@@ -111,7 +111,7 @@ class Tags:
         if kind == "reshard" or origin.primitive == "shard_map" or (last.opcode == "copy" and len(instructions) == 1):
             # The copy is an operation's own out_sharding.
             return Blame("reshard", origin, recut=None if kind is None else bool(self._shardings.split(last, step)))
-        if operation.role == "callback" or (gathers and kind == "product" and self._shardings.runs_whole(last, step)):
+        if operation.role == "callback" or (gathers and kind == "matmul" and self._shardings.runs_whole(last, step)):
             return Blame("along", origin)
         if not gathers and self._shardings.is_halo(last, step):
             return Blame("halo", origin)
@@ -126,7 +126,7 @@ class Tags:
             kind = "along"
         if kind == "along" and operation.name == "reshape":
             return Blame(kind, self._reshape_before(origin), primitive="reshape")
-        if (kind is None or (afterwards and kind == "product")) and (asked := self._asked_for(last, step)):
+        if (kind is None or (afterwards and kind == "matmul")) and (asked := self._asked_for(last, step)):
             return asked
         return Blame(kind or "operand", origin)
 
@@ -142,7 +142,7 @@ class Tags:
             return None
         for user in self._flow.users(result):
             origin = self._graph.origin(user)
-            asks = origin.primitive == "shard_map" or of_primitive(origin.primitive).role in ("reshard", "product")
+            asks = origin.primitive == "shard_map" or of_primitive(origin.primitive).role in ("reshard", "matmul")
             if user.opcode == "copy" and asks and self._shardings.sharding(user) == sharding:
                 return Blame("reshard", origin, recut=bool(self._shardings.split(user, step)))
         if dropped := self._dropped_constraint(result):
