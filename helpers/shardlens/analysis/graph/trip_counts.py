@@ -6,11 +6,11 @@ import re
 from shardlens.analysis.graph.dataflow import Dataflow, HloValue, is_state
 from shardlens.model.dtypes import element_bits
 from shardlens.model.hlo.graph import Instruction, integer
+from shardlens.model.hlo.loops import MIRRORED, fits_integer, iterations
 from shardlens.model.hlo.shapes import array
 
 _STATED = re.compile(r'known_trip_count\\?"\s*:\s*\{\s*(?:\\?"n\\?"\s*:\s*\\?"?(\d{1,18})\b|\})')
 _ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-_MIRRORED = {"LT": "GT", "GT": "LT", "LE": "GE", "GE": "LE", "NE": "NE"}
 _DEEPEST_SUM = 4
 
 
@@ -22,30 +22,19 @@ def trip_count(loop: Instruction, flow: Dataflow) -> int | None:
         return None
     test = flow.maker(HloValue(root))
     direction = test.instruction.word("direction") or ""
-    if test.instruction.opcode != "compare" or len(test.instruction.operands) != 2 or direction not in _MIRRORED:
+    if test.instruction.opcode != "compare" or len(test.instruction.operands) != 2 or direction not in MIRRORED:
         return None
     counter, limit = map(flow.maker, test.operands())
     if _constant(limit, flow) is None:
-        counter, limit, direction = limit, counter, _MIRRORED[direction]
+        counter, limit, direction = limit, counter, MIRRORED[direction]
     if not is_state(counter, loop):
         return None
     start = _constant(HloValue(loop.operands[0], counter.path), flow)
     step, bound = _step(loop, counter.path, flow), _constant(limit, flow)
     if start is None or step is None or bound is None:
         return None
-    trips = _count(start, step, bound, direction)
+    trips = iterations(direction, bound - start, step)
     return trips if trips is not None and _fits(start + trips * step, test.instruction.operands[0]) else None
-
-
-def _count(start: int, step: int, bound: int, direction: str) -> int | None:
-    if direction == "NE":
-        return (bound - start) // step if step and (bound - start) % step == 0 and (bound - start) * step >= 0 else None
-    if direction in ("GT", "GE"):
-        start, step, bound = -start, -step, -bound
-    distance = bound - start + (direction in ("LE", "GE"))
-    if distance <= 0:
-        return 0
-    return -(-distance // step) if step > 0 else None
 
 
 def _fits(number: int, like: Instruction) -> bool:
@@ -54,7 +43,7 @@ def _fits(number: int, like: Instruction) -> bool:
     bits = shape and element_bits(shape.element)
     if not shape or not bits or shape.element[0] not in "su":
         return False
-    return 0 <= number < 1 << bits if shape.element[0] == "u" else -(1 << bits - 1) <= number < 1 << bits - 1
+    return fits_integer(number, bits, unsigned=shape.element[0] == "u")
 
 
 def _step(loop: Instruction, path: tuple[int, ...], flow: Dataflow) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
+from shardlens.model.hlo.loops import MIRRORED, fits_integer, iterations
 from shardlens.model.limits import MAX_NESTING
 from shardlens.readers.mlir.module import MlirModule
 from shardlens.readers.mlir.shardy import ShardySharding
@@ -13,7 +14,6 @@ from shardlens.readers.mlir.syntax import Op, Region, Use
 _CONSTANT = re.compile(r"dense<\[*(-?\d{1,19})\]*>\s*:\s*tensor<(?:1x)*[su]?i\d\d?>")
 _WHOLE_RESULT = re.compile(r"tensor<(?:1x)*[su]?i(?:32|64)>\s*(?:loc\(.*)?\Z", re.DOTALL)
 _UNCHANGED = ("convert", "reshape", "broadcast_in_dim", "broadcast", "copy", "sharding_constraint", "reshard")
-_MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE", "EQ": "EQ"}
 
 
 @dataclass(frozen=True)
@@ -142,36 +142,20 @@ def count_iterations(op: Op, scope: Scope, body: Scope) -> int | None:
         return None
     relation, (counter, bound) = direction[1], (condition.passed(compare)(side, 0) for side in (0, 1))
     if counter and counter.slot is None:
-        relation, counter, bound = _MIRRORED[relation], bound, counter
+        relation, counter, bound = MIRRORED[relation], bound, counter
     if counter is None or bound is None or bound.slot is not None:
         return None
     if counter.slot is None:
-        return _iterations(relation, bound.offset - counter.offset, 0)
+        return iterations(relation, bound.offset - counter.offset, 0)
     first, step = scope.passed(op)(counter.slot, 0), body_again.term(body_again.returned(counter.slot))
     if first is None or first.slot is not None or step is None or step.slot != counter.slot:
         return None
     start = first.offset + counter.offset
-    count = _iterations(relation, bound.offset - start, step.offset)
+    count = iterations(relation, bound.offset - start, step.offset)
     return count if count is not None and _holds(compare.text, start + count * step.offset) else None
 
 
 def _holds(type_: str, number: int) -> bool:
     """Whether the first integer type in the text holds `number` without wrapping round."""
     match = re.search(r"tensor<(?:1x)*(u?)s?i([1-9]\d?)>", type_)
-    if match is None:
-        return False
-    size = 1 << int(match[2])
-    return 0 <= number < size if match[1] else -size <= 2 * number < size
-
-
-def _iterations(relation: str, distance: int, step: int) -> int | None:
-    """How often `k * step` stands in `relation` to `distance`, from k = 0; None if for ever."""
-    if relation in ("GT", "GE"):
-        relation, distance, step = _MIRRORED[relation], -distance, -step
-    if relation == "EQ":
-        return 0 if distance else 1 if step else None
-    if relation == "NE":
-        reached = step and distance % step == 0 and distance * step > 0
-        return distance // step if reached else None if distance else 0
-    distance += relation == "LE"
-    return 0 if distance <= 0 else -(-distance // step) if step > 0 else None
+    return match is not None and fits_integer(number, int(match[2]), unsigned=bool(match[1]))
