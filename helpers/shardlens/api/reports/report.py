@@ -22,9 +22,8 @@ from shardlens.model.source import Source
 from shardlens.model.topology import Topology
 from shardlens.model.units import plural
 from shardlens.views.drawing.document import Block, Displayed, Paragraph
-from shardlens.views.reports.report_json import report_dict
+from shardlens.views.reports.report_json import plain, report_dict, values_data
 from shardlens.views.reports.report_tables import SMALL_REPORT, ReportText, memory_line, other_lines
-from shardlens.views.reports.values_tables import advice_data, values_data
 
 if TYPE_CHECKING:
     from shardlens.api.reports.report_profile import Profile
@@ -211,7 +210,7 @@ class Report(Displayed):
         return report_dict(program, self.findings, memory, self.compiler, self._versions, self.target) | {
             "approximate": self.approximate,
             "values": None if self.values is None else values_data(self.values),
-            "advice": advice_data(self.advice) if self.advice.known else None,
+            "advice": list(map(plain, self.advice)) if self.advice.known else None,
             "cost": self.cost().to_dict() if self.target else None,
         }
 

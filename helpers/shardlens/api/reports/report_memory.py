@@ -18,7 +18,7 @@ from shardlens.model.topology import Topology
 from shardlens.readers.hlo.buffer_assignment import read_assignment
 from shardlens.views.drawing.document import Block, Displayed, Table
 from shardlens.views.reports.memory import memory_text
-from shardlens.views.reports.memory.memory_json import memory_dict
+from shardlens.views.reports.report_json import plain
 
 if TYPE_CHECKING:
     from shardlens.runtime.compile.build import Build
@@ -91,7 +91,8 @@ class Memory(Displayed, MemoryUse):
 
     def to_dict(self) -> dict[str, Any]:
         """As in `Report.to_dict`."""
-        return memory_dict(self, self.peak, self.notes, self.advice)
+        arrays = {"peak": plain(self.peak), "notes": list(self.notes), "advice": list(map(plain, self.advice))}
+        return plain(self) | {"total": self.total} | arrays
 
     def _blocks(self) -> Sequence[Block]:
         return memory_text.memory_blocks(self, self.peak._table(), self.notes, self.advice)

@@ -1,5 +1,6 @@
 """A report as plain data. Within a format, fields are only ever added."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from shardlens.model.report.changes import Change
 from shardlens.model.report.program import REPORT_FORMAT, Collective, Finding, Operand, ProgramSummary
 from shardlens.model.report.sites import Item
 from shardlens.model.report.traffic import sent_by
+from shardlens.model.report.values import Value
 
 _ORIGIN = ("source", "backward", "scope", "stack")
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -67,6 +69,11 @@ def report_dict(
         "memory": memory,
         "notes": list(program.notes),
     }
+
+
+def values_data(values: Sequence[Value]) -> list[dict[str, Any]]:
+    """List a program's values. Equal ones, as unrolled layers make them, stand once with their count."""
+    return [plain(value) | {"count": count} for value, count in Counter(values).items()]
 
 
 def _side(item: Item | None) -> dict[str, Any] | None:

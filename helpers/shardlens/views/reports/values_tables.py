@@ -1,9 +1,7 @@
 """A program's values beside its source lines, and its advice: as text, HTML and plain data."""
 
-import dataclasses
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from shardlens.model.report.values import Advice, Value
 from shardlens.model.source import Source
@@ -74,18 +72,3 @@ def advice_blocks(advice: Sequence[Advice], code: Callable[[Source], str]) -> li
         remarks = [sentence for sentence in (each.message, each.cure) if sentence]
         rows.append(Row([str(each.source or "unknown"), each.rule], code(each.source) if each.source else "", remarks))
     return [Table(["line", "advice"], rows)]
-
-
-def values_data(values: Sequence[Value]) -> list[dict[str, Any]]:
-    """Turn a program's values into plain data.
-
-    Equal values, as unrolled layers make them, are listed once with their count.
-    """
-    return [
-        vars(value) | {"source": value.source and dict(vars(value.source)), "count": count}
-        for value, count in Counter(values).items()
-    ]
-
-
-def advice_data(advice: Sequence[Advice]) -> list[dict[str, Any]]:
-    return [dataclasses.asdict(each) for each in advice]
