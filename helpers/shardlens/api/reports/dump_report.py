@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardlens.analysis.traffic.program_summary import Analysis
 from shardlens.api.reports.report import Report, WholeTable
-from shardlens.api.reports.report_memory import Memory, _Details
+from shardlens.api.reports.report_memory import Memory, MemoryDetails
 from shardlens.model.errors import ShardlensError, ShardlensWarning
 from shardlens.model.hlo.buffers import Assignment
 from shardlens.readers.hlo.buffer_assignment import read_dumped_assignment
@@ -82,14 +82,14 @@ def _text(path: Path) -> str:
 def _memory(assignment: Assignment, analysis: Analysis, platform: str) -> Memory:
     from shardlens.analysis.memory.liveness import occupancy, totals
 
-    def find() -> _Details:
+    def find() -> MemoryDetails:
         is_timed = bool(assignment.schedule)
         steps = assignment if is_timed else dataclasses.replace(assignment, schedule=[""])
         found = occupancy(analysis.graph, analysis.calls.flow, steps, platform)
         notes = memory_notes(memory, found, platform)
         if not is_timed:
             found, notes = dataclasses.replace(found, moments=()), (_UNTIMED, *notes)
-        return _Details(found, notes, {array.source: "" for array in found.peak if array.source}, analysis.program.name)
+        return MemoryDetails(found, notes, name=analysis.program.name)
 
     memory = Memory(**dataclasses.asdict(totals(assignment, platform, None)))
     memory._find = find

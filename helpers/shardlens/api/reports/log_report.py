@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from shardlens.api.reports.report import Report, Stages, WholeTable
-from shardlens.api.reports.report_memory import Memory, _Details
+from shardlens.api.reports.report_memory import Memory, MemoryDetails
 from shardlens.api.reports.report_values import AdviceList
 from shardlens.model.errors import ShardlensError
 from shardlens.model.report.memory_log import MemoryLog
 from shardlens.model.report.occupancy import Occupancy
 from shardlens.model.report.program import ProgramSummary
 from shardlens.views.drawing.document import Block
-from shardlens.views.reports.memory.log_text import log_blocks
+from shardlens.views.reports.memory.memory_text import log_blocks
 
 _NO_PROGRAM = "An out-of-memory log does not hold the program, so only its memory is known."
 
@@ -25,7 +25,7 @@ class LoggedMemory(Memory):
         figures = ("arguments", "outputs", "temporaries", "reused", "capacity")
         super().__init__(**{name: getattr(log, name) for name in figures})
         self._log, self.advice = log, AdviceList(None)
-        self._details = _Details(Occupancy(log.peak), log.notes, {a.source: "" for a in log.peak if a.source})
+        self._details = MemoryDetails(Occupancy(log.peak), log.notes)
 
     @property
     def total(self) -> Any:

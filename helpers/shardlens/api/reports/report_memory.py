@@ -28,32 +28,35 @@ if TYPE_CHECKING:
 class Peak(Displayed, tuple[LiveArray, ...]):
     """The arrays that are live at the peak, largest first. Shown with like arrays folded."""
 
-    _code: dict[Source, str]
+    _code: Mapping[Source, str]
 
     def _blocks(self) -> Sequence[Block]:
         return [self._table(memory_text.MOST_ROWS)]
 
     def _table(self, rows: int = memory_text.FEW_ROWS) -> Table:
-        return memory_text.peak_table(self, self._code.__getitem__, rows)
+        return memory_text.peak_table(self, lambda source: self._code.get(source, ""), rows)
 
 
-class _Details(NamedTuple):
+class MemoryDetails(NamedTuple):
+    """What a `Memory` has beside the compiler's figures."""
+
     occupancy: Occupancy
-    notes: tuple[str, ...]
-    code: dict[Source, str]
+    notes: tuple[str, ...] = ()
+    code: Mapping[Source, str] = {}
+    """The lines of the user's code that may be quoted."""
     name: str = ""
 
 
 class Memory(Displayed, MemoryUse):
     """Bytes on one device, as the compiler counts them, and the arrays that they hold."""
 
-    _find: Callable[[], _Details] | None = None
+    _find: Callable[[], MemoryDetails] | None = None
     _advise: Callable[[], AdviceList] | None = None
     _refused = False
 
     @cached_property
-    def _details(self) -> _Details:
-        return self._find() if self._find else _Details(Occupancy(()), (), {})
+    def _details(self) -> MemoryDetails:
+        return self._find() if self._find else MemoryDetails(Occupancy(()))
 
     @property
     def fits(self) -> bool | None:
@@ -116,7 +119,7 @@ def memory_of(
     each argument's copies and the advice on waste, which only a step that is short of memory asks for.
     """
 
-    def find() -> _Details:
+    def find() -> MemoryDetails:
         assert counted
         found = occupancy(analysis.graph, analysis.calls.flow, read_assignment(buffers), platform)
         peak = sorted(found.peak + build.unread.arrays, key=lambda array: -array.bytes)
@@ -127,7 +130,7 @@ def memory_of(
             notes = (memory_text.OFFLOADED_ON_CPU, *notes)
         if not build.unread.is_exact:
             notes = (memory_text.UNREAD_AT_LEAST, *notes)
-        return _Details(found, notes, lines, name)
+        return MemoryDetails(found, notes, lines, name)
 
     def advise() -> AdviceList:
         if not (memory.is_tight or full or (memory.capacity and recomputed_by_compiler(analysis.graph))):
@@ -168,7 +171,7 @@ def saved_memory(
 ) -> Memory:
     memory = _shown(counted, topology)
     memory.advice = AdviceList(advice)
-    memory._details = _Details(Occupancy(peak), notes, {array.source: "" for array in peak if array.source})
+    memory._details = MemoryDetails(Occupancy(peak), notes)
     return memory
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from shardlens.model.report.memory_log import MemoryLog
 from shardlens.model.report.memory_use import MemoryUse
 from shardlens.model.report.occupancy import Kind, LiveArray, Occupancy
 from shardlens.model.report.sites import Site, any_layer
@@ -123,13 +124,33 @@ def memory_notes(memory: MemoryUse, occupancy: Occupancy, platform: str) -> tupl
     return tuple(notes)
 
 
-def memory_blocks(memory: MemoryUse, peak: Table, notes: Sequence[str], advice: Sequence[Advice]) -> list[Block]:
+def _totals_table(memory: MemoryUse | MemoryLog, heading: str) -> Table:
     sizes = {"arguments": memory.arguments, "outputs": memory.outputs, "temporaries": memory.temporaries}
     rows = [Row([name, format_bytes(size)]) for name, size in sizes.items()]
     if memory.reused:
         rows.append(Row(["reused by donation", f"-{format_bytes(memory.reused)}"]))
-    heading = "memory (approximate)" if memory.approximate else "memory"
-    blocks: list[Block] = [Table([heading, "per device"], [*rows, Row(["total", format_bytes(memory.total)])])]
+    return Table([heading, "per device"], [*rows, Row(["total", format_bytes(memory.total)])])
+
+
+def log_blocks(log: MemoryLog) -> list[Block]:
+    """Tell what an out-of-memory log says."""
+    sentences = []
+    if needed := log.total or log.temporaries:
+        has = f", and the device has {format_bytes(log.capacity)}" if log.capacity else ""
+        sentences.append(f"It needs {format_bytes(needed)}{'' if log.total else ' for its temporaries'}{has}.")
+    if log.request:
+        sentences.append(f"A request for {format_bytes(log.request)} failed.")
+    title = f"{log.name or 'The program'} ran out of memory on a {log.platform.upper()}, by its log."
+    blocks: list[Block] = [Paragraph(" ".join(sentences), title, flagged=True)]
+    if log.total and log.temporaries is not None:
+        blocks.append(_totals_table(log, "memory"))
+    if log.peak:
+        blocks.append(peak_table(log.peak, lambda source: "", MOST_ROWS))
+    return blocks + [Paragraph(note, "Note:") for note in log.notes]
+
+
+def memory_blocks(memory: MemoryUse, peak: Table, notes: Sequence[str], advice: Sequence[Advice]) -> list[Block]:
+    blocks: list[Block] = [_totals_table(memory, "memory (approximate)" if memory.approximate else "memory")]
     if fits := verdict(memory):
         blocks.append(fits)
     if peak.rows:
