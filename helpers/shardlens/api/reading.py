@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardlens.analysis.time.profile_matching import join
-from shardlens.analysis.traffic.explanations import explain
+from shardlens.analysis.traffic.explanations import with_axes_and_reasons
 from shardlens.analysis.traffic.program_summary import Analysis
 from shardlens.api.gc_pause import uncollected
 from shardlens.api.reports.dump_report import DumpReport
@@ -115,7 +115,7 @@ def _from_text(
     else:
         stage, compiler = "hlo", "HLO as read, not compiled"
     stages = Stages({stage: reload}, "sl.read has only the text that it was given")
-    return DumpReport(explain(program), compiler, stages, analysis)
+    return DumpReport(with_axes_and_reasons(program), compiler, stages, analysis)
 
 
 def as_report(given: object) -> Report | None:

@@ -69,7 +69,10 @@ def old_libtpu() -> VersionConflict | None:
 
 
 def mend() -> None:
-    """For the first cell of a stand-alone notebook: replace whichever of the two is too old on a host with libtpu."""
+    """For the first cell of a stand-alone notebook: replace whichever of the two is too old on a host with libtpu.
+
+    Learners' saved notebooks call it by this name.
+    """
     conflict = _libtpu_version() and (old_jax(importlib.metadata.version("jax")) or old_libtpu())
     if not conflict:
         return

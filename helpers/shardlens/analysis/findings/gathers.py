@@ -5,9 +5,9 @@ from itertools import islice
 from shardlens.analysis.findings.fixes import Fix
 from shardlens.analysis.findings.parts import Part, Waste
 from shardlens.analysis.graph.dataflow import Dataflow, HloValue
-from shardlens.analysis.graph.usage import starts_by_device
 from shardlens.analysis.traffic.attribution.reasons import obstacle, operation
 from shardlens.analysis.traffic.payload import Payload
+from shardlens.analysis.traffic.usage import starts_by_device
 from shardlens.model.hlo.graph import Instruction
 from shardlens.model.hlo.operations import ELEMENTWISE, REARRANGING, of_primitive
 from shardlens.model.hlo.shapes import array, leaves, parse_shape, size

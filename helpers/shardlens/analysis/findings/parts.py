@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shardlens.analysis.findings.fixes import Fix
-from shardlens.analysis.graph.usage import Usage
 from shardlens.analysis.traffic.attribution.reasons import over
 from shardlens.analysis.traffic.payload import Payload
 from shardlens.analysis.traffic.program_summary import Analysis
+from shardlens.analysis.traffic.usage import Usage
 from shardlens.model.report.cause import Cause
 from shardlens.model.report.program import Collective, Operand, ProgramSummary
 

@@ -10,7 +10,7 @@ from shardlens.model.mesh import Groups, Mesh
 from shardlens.model.report.program import ProgramSummary
 
 
-def explain(program: ProgramSummary) -> ProgramSummary:
+def with_axes_and_reasons(program: ProgramSummary) -> ProgramSummary:
     """`program` with the `mesh`, `axes`, `link` and `reason` of every collective filled in."""
     domains, gathered = program.domains, gathered_for(program.collectives)
     # Collectives share their groups, which can be long, so each object is placed once.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from shardlens.analysis.graph.calls import CallGraph
 from shardlens.analysis.graph.dataflow import Dataflow, HloValue, Use
 from shardlens.analysis.graph.flops import is_matmul
-from shardlens.analysis.graph.usage import Usage, follow
 from shardlens.analysis.traffic.transfers import Transfer
+from shardlens.analysis.traffic.usage import Usage, follow
 from shardlens.model.hlo.graph import Instruction
 from shardlens.model.hlo.operations import REARRANGING, SUMS
 from shardlens.model.hlo.origin import Origin

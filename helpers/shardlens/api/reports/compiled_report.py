@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from shardlens.analysis.time.mesh_notes import mesh_notes
-from shardlens.analysis.traffic.explanations import explain
+from shardlens.analysis.traffic.explanations import with_axes_and_reasons
 from shardlens.analysis.traffic.program_summary import Analysis, kernel_note
 from shardlens.analysis.values.advice import advise
 from shardlens.analysis.values.intermediates import Intermediates, intermediates
@@ -33,7 +33,7 @@ class CompiledReport(Report):
     @uncollected()
     def __init__(self, build: "Build") -> None:
         program, analysis = _read(build)
-        super().__init__(explain(program), build.compiler, _stages(build), analysis, build.topology)
+        super().__init__(with_axes_and_reasons(program), build.compiler, _stages(build), analysis, build.topology)
         self.approximate = build.approximate
         self._build, self._versions, self._run, self._why_no_run = build, build.versions, build.run, build.why_no_run
 

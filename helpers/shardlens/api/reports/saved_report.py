@@ -5,7 +5,7 @@ import dataclasses
 import warnings
 from typing import Any
 
-from shardlens.analysis.traffic.explanations import explain
+from shardlens.analysis.traffic.explanations import with_axes_and_reasons
 from shardlens.api.reports.report import Report, Stages
 from shardlens.api.reports.report_cost import Cost
 from shardlens.api.reports.report_memory import saved_memory
@@ -57,7 +57,7 @@ class SavedReport(Report):
 
     def name_axes(self, on_mesh: ProgramSummary) -> None:
         """Take the axes from the mesh of `on_mesh`. Reasons and findings stay as they were written."""
-        pairs = zip(self.collectives, explain(on_mesh).collectives, strict=True)
+        pairs = zip(self.collectives, with_axes_and_reasons(on_mesh).collectives, strict=True)
         renamed = {id(old): dataclasses.replace(new, reason=old.reason) for old, new in pairs}
         self.program = dataclasses.replace(on_mesh, collectives=tuple(renamed.values()))
         self.findings = tuple(dataclasses.replace(f, collective=renamed[id(f.collective)]) for f in self.findings)

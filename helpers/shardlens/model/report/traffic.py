@@ -3,9 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from shardlens.model.hlo.operations import PAIRWISE
 from shardlens.model.report.program import Collective
+
+Number = TypeVar("Number", int, float)
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Traffic:
     sent_bytes: int | None
 
 
-def total(values: Iterable[int | None]) -> int | None:
+def total(values: Iterable[Number | None]) -> Number | None:
     """A sum that is unknown if any part is."""
     parts = list(values)
     return None if None in parts else sum(parts)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from shardlens.model.report.traffic import Traffic, sent_by, traffic_of, with_sh
 from shardlens.model.units import format_bytes, plural, three_digits
 from shardlens.views.drawing.document import Block, Details, Paragraph, Row, Table
 from shardlens.views.reports.traffic_text import sender
-from shardlens.views.reports.wording import Code, context, context_sentences, kind_text
+from shardlens.views.reports.wording import CodeAt, context, context_sentences, kind_text
 
 MOST_CHANGES = 10
 
@@ -83,7 +83,7 @@ def lines_of(found: Sequence[Item], most: int = 5) -> list[str]:
     return lines
 
 
-def _change_row(change: Change, code: tuple[Code, Code]) -> Row:
+def _change_row(change: Change, code: tuple[CodeAt, CodeAt]) -> Row:
     item, quote = change.item, code[change.after is not None]
     source, was = item.site.source, change.before.site.source if change.before else None
     where = str(source or "unknown") + (f" (was {was})" if was and str(was) != str(source) else "")
@@ -94,7 +94,7 @@ def _change_row(change: Change, code: tuple[Code, Code]) -> Row:
 
 
 def change_blocks(
-    changes: Sequence[Change], names: tuple[str, str], code: tuple[Code, Code], most: int | None = MOST_CHANGES
+    changes: Sequence[Change], names: tuple[str, str], code: tuple[CodeAt, CodeAt], most: int | None = MOST_CHANGES
 ) -> list[Block]:
     """`names` and `code` are those of the earlier report and of the later one."""
     lead = f"From {names[0]} to {names[1]}:"

@@ -18,7 +18,7 @@ from shardlens.model.units import format_bytes, plural
 from shardlens.views.drawing.document import Block, Details, Paragraph, Row, Table
 from shardlens.views.reports.time.cost_tables import percent, verdict
 from shardlens.views.reports.traffic_text import traffic_summary, uneven_note
-from shardlens.views.reports.wording import Code, axes_text, context, context_sentences, kind_text, types_text
+from shardlens.views.reports.wording import CodeAt, axes_text, context, context_sentences, kind_text, types_text
 
 SMALL_REPORT = 16
 """A report of more collectives than this leads with a summary."""
@@ -36,7 +36,7 @@ class ReportText:
     findings: Sequence[Finding]
     compiler: str
     notes: Sequence[str]
-    code: Code
+    code: CodeAt
 
     def table(self) -> list[Block]:
         """Every collective and every finding, in program order."""
@@ -134,7 +134,7 @@ def _operand(item: Item) -> str:
     return types_text(item.types[:each])
 
 
-def _item_row(item: Item, whole: int | None, code: Code, told: set[str]) -> Row:
+def _item_row(item: Item, whole: int | None, code: CodeAt, told: set[str]) -> Row:
     """`told` has the reasons and the code of the rows above, which are not repeated."""
     source = item.site.source
     cells = [format_bytes(item.sent_bytes), _percent(item.sent_bytes, whole), item.kind, axes_text(item.axes)]
@@ -152,7 +152,7 @@ def _item_row(item: Item, whole: int | None, code: Code, told: set[str]) -> Row:
     return Row(cells, line, remarks)
 
 
-def _heaviest(found: Sequence[Item], whole: int | None, code: Code) -> list[Block]:
+def _heaviest(found: Sequence[Item], whole: int | None, code: CodeAt) -> list[Block]:
     ranked, told = sorted(found, key=lambda item: -item.weight), set[str]()
     shown = ranked if len(ranked) <= _HEAVIEST + 1 else ranked[:_HEAVIEST]
     rows = [_item_row(item, whole, code, told) for item in shown]
@@ -202,7 +202,7 @@ def _numbers(indices: Sequence[int]) -> str:
     return f"{indices[0]}-{indices[-1]}" if unbroken else f"{indices[0]},{indices[1]},…"
 
 
-def _collective_table(collectives: Sequence[Collective], code: Code, most: int | None) -> list[Block]:
+def _collective_table(collectives: Sequence[Collective], code: CodeAt, most: int | None) -> list[Block]:
     """In program order, with one row for collectives that differ only in their place in it."""
     sites = Sites(collectives, fold=False)
     scopes_differ = len({c.scope for c in collectives}) > 1

@@ -6,7 +6,7 @@ from shardlens.model.report.sites import Site
 from shardlens.model.source import Source
 from shardlens.model.units import plural
 
-Code = Callable[[Source], str]
+CodeAt = Callable[[Source], str]
 """The text of a line of the user's code; empty where it may not be quoted."""
 
 
@@ -32,7 +32,7 @@ def context(site: Site) -> str:
     return ", ".join(parts)
 
 
-def context_sentences(site: Site, code: Code = lambda source: "") -> list[str]:
+def context_sentences(site: Site, code: CodeAt = lambda source: "") -> list[str]:
     """`context` as a sentence, if there is any, which ends in the caller's code."""
     text = context(site)
     if not text:

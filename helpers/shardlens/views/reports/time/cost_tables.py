@@ -1,7 +1,6 @@
 """An estimate of time, as a table and as plain data."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 from shardlens.model.report.cost import CollectiveCost, CostEstimate
@@ -19,11 +18,6 @@ MOST_OPERATIONS = 10
 
 def percent(share: float | None) -> str:
     return "unknown" if share is None else "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
-
-
-def sum_of(seconds: Iterable[float | None]) -> float | None:
-    parts = list(seconds)
-    return None if None in parts else sum(part or 0 for part in parts)
 
 
 def left_out(cost: CostEstimate) -> str:
@@ -105,8 +99,8 @@ def _collectives_table(cost: CostEstimate) -> Table:
         alike[c.kind, c.axes, c.sent_bytes, item.seconds, item.limit, item.link, c.source].append(item)
     timed, names_links = [], not cost.topology.is_plain_slice
     for (kind, axes, sent, seconds, limit, link, source), items in alike.items():
-        count, spent = total(item.collective.count for item in items), sum_of(item.total_seconds for item in items)
-        exposed, waiting = sum_of(item.exposed for item in items), sum_of(item.waiting for item in items)
+        count, spent = total(item.collective.count for item in items), total(item.total_seconds for item in items)
+        exposed, waiting = total(item.exposed for item in items), total(item.waiting for item in items)
         cells = [kind, axes_text(axes)]
         if names_links:
             cells.append(link or ("none" if sent == 0 else "unknown"))

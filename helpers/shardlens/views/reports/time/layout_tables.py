@@ -7,10 +7,11 @@ from typing import Any
 
 from shardlens.model.report.memory_use import MemoryUse
 from shardlens.model.report.sweep_layouts import LayoutEstimate, mesh_name
+from shardlens.model.report.traffic import total
 from shardlens.model.topology import Topology
 from shardlens.model.units import first_few, format_bytes, format_seconds, plural
 from shardlens.views.drawing.document import Block, Paragraph, Row, Table
-from shardlens.views.reports.time.cost_tables import cost_dict, left_out, percent, sum_of
+from shardlens.views.reports.time.cost_tables import cost_dict, left_out, percent
 
 CLOSE = 1.1
 """The estimate is too rough to choose between layouts within this factor."""
@@ -117,7 +118,7 @@ def _cells(layout: LayoutEstimate, between: str | None) -> list[str]:
     times += [format_seconds(cost.seconds), percent(cost.mfu), format_seconds(cost.ideal), cost.bound or "unknown"]
     times.append(format_seconds(cost.communication))
     if between:
-        times.append(format_seconds(sum_of(item.total_seconds for item in cost.collectives if item.link == between)))
+        times.append(format_seconds(total(item.total_seconds for item in cost.collectives if item.link == between)))
     return [*times, format_seconds(cost.exposed), memory]
 
 
