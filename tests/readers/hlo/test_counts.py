@@ -12,7 +12,7 @@ from tests.readers.hlo.modules import SUM, computation, loop, module, only, read
 
 NEXT = f"%next = f32[6,4] all-reduce(%v), {SUM}"
 SUMS = computation("f", "%v = f32[6,4] parameter(0)", NEXT)
-TESTS = {"LT": operator.lt, "LE": operator.le, "GT": operator.gt, "GE": operator.ge, "NE": operator.ne}
+TESTS = {name: getattr(operator, name.lower()) for name in ("LT", "LE", "GT", "GE", "NE", "EQ")}
 
 
 def looped(**how):
@@ -25,7 +25,7 @@ def looped(**how):
 def test_trips_follow_from_start_step_and_bound(start, test, bound, step):
     trips = next((n for n in range(50) if not TESTS[test](start + n * step, bound)), None)
     found = only(looped(start=start, test=test, bound=bound, step=step)).count
-    assert found == trips or (found is None and step == 0)
+    assert found == trips
 
 
 @pytest.mark.parametrize(
