@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import types
 
 import jax
 import jax.numpy as jnp
@@ -261,3 +262,22 @@ def test_two_workers_compile_at_once_and_what_does_not_fit_comes_last(monkeypatc
     assert [layout.mesh["dp"] for layout in layouts] == [4, 2, 1] and layouts[0].report.memory.fits
     assert "does not fit" in layouts[2].cause and layouts[2].memory.total >= 2**35
     assert [worker.pid for worker in set(workers) - {WORKER}] == [None]
+
+
+def test_a_stderr_that_can_only_write_is_enough(monkeypatch):
+    written = []
+    monkeypatch.setattr(sys, "stderr", types.SimpleNamespace(write=written.append, flush=lambda: None))
+    assert len(sl.sweep(build, AXES, "v5e:2x2", workers=1)) == 3
+    assert "3 of 3" in "".join(written)
+
+
+def test_an_error_that_cannot_be_put_into_words_ends_the_sweep():
+    class Unspeakable(Exception):
+        def __str__(self):
+            raise RuntimeError("no words")
+
+    def refuse(mesh):
+        raise Unspeakable
+
+    with pytest.raises(RuntimeError, match="no words"):
+        sl.sweep(refuse, AXES, "v5e:2x2", workers=1)

@@ -65,6 +65,7 @@ def run_jobs(
     free: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     threads: dict[Worker, threading.Thread] = {}
     results: dict[int, _Result] = {}
+    errors: list[Exception] = []
     line = ProgressLine()
 
     def show(done: int, end: str = "") -> None:
@@ -82,14 +83,18 @@ def run_jobs(
     def run(worker: Worker, number: int, job: Callable[[], _Result]) -> None:
         ASSIGNED.set(worker)
         QUIET.set(True)
-        results[number] = job()
+        try:
+            results[number] = job()
+        except Exception as error:
+            errors.append(error)
         free.put(worker)
 
     def next_free() -> Worker:
-        while True:
+        while not errors:
             show(len(results))
             with suppress(queue.Empty):
                 return free.get(timeout=0.2)
+        raise errors[0]
 
     def hand_out() -> None:
         WORKER.start()

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 QUIET = ContextVar("quiet", default=False)
@@ -20,8 +20,9 @@ class ProgressLine:
     def __init__(self) -> None:
         self.status = self._line = ""
         self._start = time.monotonic()
-        in_a_notebook = type(sys.stderr).__module__.startswith("ipykernel")
-        self._redraws = in_a_notebook or bool(sys.stderr and sys.stderr.isatty())
+        self._redraws = type(sys.stderr).__module__.startswith("ipykernel")
+        with suppress(AttributeError, ValueError):  # A logger in its place may only write, and it may be closed.
+            self._redraws |= sys.stderr.isatty()
 
     def show(self, status: str, end: str = "") -> None:
         """The last call gives an `end` that closes the line."""
