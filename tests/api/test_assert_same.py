@@ -330,3 +330,18 @@ def test_the_update_of_weights_that_are_no_argument_counts_too():
     x = jnp.asarray(RANDOM.normal(size=(64, 32)), "bfloat16")
     sl.assert_same(step(1e-5, 8), step(1e-5, 1), x)
     assert failure(step(2e-5, 8), step(1e-5, 1), x) and failure(step(0, 8), step(1e-5, 1), x)
+
+
+def test_leaves_with_the_same_key_stay_apart():
+    class Pair:
+        def __init__(self, *both):
+            self.both = both
+
+    def with_keys(pair):
+        return [(jax.tree_util.GetAttrKey("x"), each) for each in pair.both], None
+
+    jax.tree_util.register_pytree_with_keys(Pair, with_keys, lambda _, both: Pair(*both))
+    pair = Pair(jnp.ones(2), jnp.zeros(2))
+    sl.assert_same(lambda p: p.both[0] - p.both[1], lambda p: jnp.ones(2) + p.both[1], pair)
+    with pytest.raises(AssertionError):
+        sl.assert_same(lambda p: p.both[0], lambda p: p.both[1], pair)

@@ -32,7 +32,10 @@ def _split(args: tuple) -> tuple[Any, Callable[[Any], tuple]]:
         return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
 
     paths, outline = jax.tree.flatten_with_path(args, is_leaf=is_node)
-    named = {f"args{jax.tree_util.keystr(path)}": leaf for path, leaf in paths}
+    named: dict[str, Any] = {}
+    for place, (path, leaf) in enumerate(paths):
+        name = f"args{jax.tree_util.keystr(path)}"
+        named[f"{name} (leaf {place})" if name in named else name] = leaf  # A user's pytree may repeat a key.
     nodes = {name: leaf for name, leaf in named.items() if is_node(leaf)}
     others = {name: leaf for name, leaf in named.items() if name not in nodes}
     graph, state = nnx.split(nodes) if nodes else (None, {})
