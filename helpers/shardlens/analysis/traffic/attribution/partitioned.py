@@ -9,7 +9,7 @@ from functools import cache, reduce
 from itertools import islice
 from typing import NamedTuple
 
-from shardlens.analysis.graph.dataflow import FEW_USES, Dataflow, HloValue
+from shardlens.analysis.graph.dataflow import Dataflow, HloValue
 from shardlens.analysis.graph.flops import is_matmul
 from shardlens.analysis.traffic.payload import Payload, behind_casts, uses_beyond_casts
 from shardlens.analysis.traffic.slice_levels import sources
@@ -245,7 +245,7 @@ def _maker_clues(value: HloValue, graph: Graph) -> list[Clue]:
 
 def _output_clues(start: HloValue | None, flow: Dataflow) -> list[Clue]:
     """The places among the program's results where an array is returned, with no arithmetic done on it."""
-    return [("output", use.value.path) for use in islice(uses_beyond_casts(start, flow), FEW_USES) if not use.user]
+    return [("output", use.value.path) for use in uses_beyond_casts(start, flow) if not use.user]
 
 
 def _is_carried(payload: Payload) -> bool:
