@@ -253,6 +253,7 @@ def _reads_elsewhere(kernel: Instruction, index: int) -> bool:
     parts = _parts(kernel)
     if kernel.opcode != "fusion" or parts[-1].opcode in UPDATES:
         return False
+    # A fusion's parameters are its first parts, in the order of its operands.
     old = {part for part, o in zip(parts, kernel.operands, strict=False) if _is_state(o) and o.index == index}
     return any(each.opcode not in _IN_PLACE for each in _downstream(old, parts))
 

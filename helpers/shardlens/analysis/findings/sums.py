@@ -42,7 +42,7 @@ class _Copies:
         if not self._analysis.propagated:  # A dump need not say how its arguments are sharded.
             return False
         known, first_maker = self._known[groups], self._analysis.calls.flow.first_maker
-        path = [(start, iter([start]))]
+        path = [(start, iter([start]))]  # Each value with the operands still to look at. The first entry only opens it.
         while path:
             operand = next(path[-1][1], None)
             if operand is None:

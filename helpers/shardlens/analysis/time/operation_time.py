@@ -71,7 +71,7 @@ class Timer:
 
 
 class RoughTimer(Timer):
-    """Takes every matmul for one in bfloat16, and all at peak rates. That is enough to choose a schedule."""
+    """Its `busy` takes every matmul for one in bfloat16, at peak rates. That is enough to choose a schedule."""
 
     def busy(self, instruction: Instruction) -> Busy:
         matmuls = (flops_of(instruction, self.calls, self._known) or 0) / self.topology.flops

@@ -41,7 +41,10 @@ def pieces_of(calls: CallGraph, transfer: Transfer) -> list[tuple[Array, Payload
 
 
 def _restored(shape: Array, piece: Payload) -> tuple[Array, Payload]:
-    """The step that gives a result its shape back has taken the place, and the name, of the array's own all-reduce."""
+    """Find a piece's shape outside the buffer, and set its own origin on it.
+
+    The step that gives a result its shape back has taken the place, and the name, of the array's own all-reduce.
+    """
     if piece.result is None:
         return shape, piece
     users = [use.user for use in islice(piece.flow.uses(piece.result), 2)]
@@ -51,7 +54,7 @@ def _restored(shape: Array, piece: Payload) -> tuple[Array, Payload]:
         return shape, piece
     if piece.merged and origin.primitive:
         piece.own, piece.merged = origin, False
-    return _reshaped(shape, last) if last.opcode == "bitcast" else shape, piece
+    return (_reshaped(shape, last) if last.opcode == "bitcast" else shape), piece
 
 
 def _reshaped(shape: Array, other: Instruction) -> Array:

@@ -97,7 +97,10 @@ def _one_to_one(old: list[Item], new: list[Item]) -> _Pairs:
 
 
 def _same_in_total(old: list[Item], new: list[Item]) -> _Pairs:
-    """Pair all of them if only their number differs, as when a loop was written out or a helper made."""
+    """Pair all of them if only their number differs, as when a loop was written out or a helper made.
+
+    Which goes with which means nothing: being in a pair only takes an item off its list.
+    """
     if len(old) == len(new) or _sums(old) != _sums(new) or _has_both_passes(*old, *new):
         return []
     return [(item, new[0]) for item in old] + [(old[0], item) for item in new]

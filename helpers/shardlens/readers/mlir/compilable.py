@@ -77,7 +77,8 @@ def _breaks(text: str) -> str:
 
 def check_shardings(module: MlirModule) -> None:
     """Raise for a misspelt annotation, or a GSPMD sharding that XLA could not use, with its line and the fault."""
-    for written, meant, offset in _misspellings(module):
+    if misspelt := next(_misspellings(module), None):
+        written, meant, offset = misspelt
         raise ShardlensError(
             f"{written} on line {module.tree.line(offset)} means nothing to the compiler, so that sharding would be "
             f"lost. Did you mean {meant}?"
