@@ -69,8 +69,9 @@ def join(program: ProgramSummary, traced: Analysis, recorded: Recorded) -> Measu
 
     `traced` is the same program under the names that it has in the trace, where their numbers may differ.
     """
-    known = _instructions(traced) if recorded.kernels else {}
-    steps = {inner.name: step for inner, step in reversed(known.items())}  # Of two with one name, the first counts.
+    steps: dict[str, Instruction] = {}
+    for inner, step in _instructions(traced).items() if recorded.kernels else ():
+        steps.setdefault(inner.name, step)
     for device, kernels in recorded.kernels.items():
         for number, call in enumerate(_gpu_calls(kernels, steps, traced.calls)):
             recorded.extend_call(device, number, min(k.start for k in call), max(k.end for k in call))
