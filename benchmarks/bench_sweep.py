@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 import shardlens as sl
 from shardlens.runtime.compile.pool import room_for_workers
-from shardlens.runtime.devices import has_libtpu
 
 TARGET, AXES, SHAPES = "v5e:2x2", ("dp", "tp"), ((4, 1), (2, 2), (1, 4))
 ROUNDS = 3
@@ -65,9 +64,6 @@ if __name__ == "__main__":
         print(
             f"cost() of {layers} layers: {1000 * estimating:.0f} ms, {estimating / compiling:.3f} of the CPU's compile"
         )
-    if has_libtpu():
-        inspect(SHAPES[0])
-        for workers in (1, max(2, room_for_workers())):
-            sweep_against_one_by_one(workers)
-    else:
-        print("The sweep needs the tpu extra, and was not timed.")
+    print(f"The sweep's compiler: {inspect(SHAPES[0]).compiler}")
+    for workers in (1, max(2, room_for_workers())):
+        sweep_against_one_by_one(workers)
