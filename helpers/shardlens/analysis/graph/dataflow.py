@@ -49,9 +49,10 @@ def reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) ->
     seen = set(queue)
     for node in queue:
         yield node
-        new = [each for each in dict.fromkeys(neighbours(node)) if each not in seen]
-        seen.update(new)
-        queue += new
+        for each in neighbours(node):
+            if each not in seen:
+                seen.add(each)
+                queue.append(each)
 
 
 def loop_of(computation: Computation) -> Instruction | None:

@@ -67,7 +67,8 @@ def plain_characters(text: str) -> str:
     if "\x1b" in text:
         text = _ANSI.sub("", text)
     for control in "\0\x1a\f":
-        text = text.replace(control, "")
+        if control in text:  # Looking is several times quicker than replacing nothing.
+            text = text.replace(control, "")
     if _near_an_end("<br", text):
         text = re.sub(r"<br ?/?>\n?", "\n", text)
     if "&" in text and re.search(r"tensor&lt;|-&gt;|=&quot;|&nbsp;", text):
