@@ -182,6 +182,13 @@ def test_a_wrapper_of_jit_is_retargeted_with_its_donation():
     assert stages.lowering_facts(made.lowered)[2] == ("tpu",)
 
 
+def test_a_wrapper_of_jit_takes_the_abstract_mesh_of_its_arguments():
+    mesh = jax.sharding.AbstractMesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))
+    x = jax.ShapeDtypeStruct((8, 4), "float32", sharding=jax.NamedSharding(mesh, jax.P("x")))
+    report = sl.inspect(FilteredJit(), {"activation": lambda x: jax.reshard(x, jax.P()), "x": x})
+    assert [c.kind for c in report.collectives] == ["all-gather"]
+
+
 @pytest.mark.parametrize("target", [None, TPU, GPU])
 def test_an_equinox_step_under_a_mesh(target):
     eqx = pytest.importorskip("equinox")

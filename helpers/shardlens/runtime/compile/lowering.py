@@ -64,7 +64,10 @@ def lower_call(fn: Any, args: tuple, kwargs: dict[str, Any], target: Target | No
         if target or hasattr(fn, "trace"):
             lowered = lower(traced, target)
         else:
-            lowered = jax_stage(fn.lower(*positional, **kwargs), jax.stages.Lowered)
+            try:
+                lowered = jax_stage(fn.lower(*positional, **kwargs), jax.stages.Lowered)
+            except ValueError:  # Over an AbstractMesh it needs a platform, which a wrapper's `.lower` does not take.
+                lowered = lower(traced, None)
     return Lowering(lowered, traced, runner(lambda: call, lowered, args, kwargs, bound), name)
 
 
