@@ -66,8 +66,10 @@ def lower_call(fn: Any, args: tuple, kwargs: dict[str, Any], target: Target | No
         else:
             try:
                 lowered = jax_stage(fn.lower(*positional, **kwargs), jax.stages.Lowered)
-            except ValueError:  # Over an AbstractMesh it needs a platform, which a wrapper's `.lower` does not take.
-                lowered = lower(traced, None)
+            except ValueError as error:
+                if "AbstractMesh" not in str(error):
+                    raise
+                lowered = lower(traced, None)  # That needs a platform, which a wrapper's `.lower` does not take.
     return Lowering(lowered, traced, runner(lambda: call, lowered, args, kwargs, bound), name)
 
 
