@@ -66,7 +66,10 @@ class ModuleDevices:
     """The header counts the devices of one TPU slice, and so do the groups that this class reads."""
 
     def __init__(self, module: Graph, stated: int | None) -> None:
-        """`stated` is the number of devices according to the user, for a text that does not tell."""
+        """`stated` is the number of devices according to the user, for a text that does not tell.
+
+        This sets `module.devices`, for which `Slices` must have set the module's domains already.
+        """
         self._module, self._stated = module, stated
         self.replicas, self.partitions = header_counts(module)
         self.count: int | None = None

@@ -1,4 +1,4 @@
-"""A program's values beside its source lines, and its advice: as text, HTML and plain data."""
+"""A program's values beside its source lines, and its advice: as text and HTML."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
