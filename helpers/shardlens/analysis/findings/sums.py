@@ -34,8 +34,7 @@ class _Copies:
 
     def __init__(self, analysis: Analysis) -> None:
         self._analysis, graph = analysis, analysis.propagated
-        entry = graph.entry.instructions if graph and graph.entry else []
-        self._arguments = {i.index: graph.sharding(i, 0) for i in entry if graph and i.opcode == "parameter"}
+        self._arguments = {i.index: graph.sharding(i, 0) for i in graph.parameters} if graph else {}
         self._known: dict[Groups, dict[HloValue, bool]] = defaultdict(dict)
 
     def are_equal(self, start: HloValue, groups: Groups) -> bool:

@@ -162,9 +162,8 @@ def _signature(graph: Graph, provenance: Provenance) -> Iterator[LiveArray]:
                 maker = provenance.maker(HloValue(instruction, (number,) if isinstance(shape, tuple) else ()))
                 yield _live(leaf, leaf.bytes or 0, kind, maker, is_donated)
 
-    for instruction in graph.entry.instructions:
-        if instruction.opcode == "parameter":
-            yield from arrays(instruction, "argument", instruction.index in donated)
+    for parameter in graph.parameters:
+        yield from arrays(parameter, "argument", parameter.index in donated)
     yield from arrays(root, "output")
 
 

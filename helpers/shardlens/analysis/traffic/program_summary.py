@@ -193,8 +193,7 @@ def _ends_cut(payload: Payload) -> bool:
 def _input_bytes(graph: Graph) -> int | None:
     if not graph.entry or not graph.entry.closed:
         return None
-    parameters = (i for i in graph.entry.instructions if i.opcode == "parameter")
-    return total_bytes([leaf for i in parameters for leaf in leaves(parse_shape(i.shape))])
+    return total_bytes([leaf for i in graph.parameters for leaf in leaves(parse_shape(i.shape))])
 
 
 def _kernels(graph: Graph) -> tuple[str, ...]:

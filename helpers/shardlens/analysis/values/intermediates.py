@@ -11,7 +11,7 @@ from shardlens.analysis.graph.calls import times
 from shardlens.analysis.graph.dataflow import Dataflow
 from shardlens.analysis.graph.trip_counts import trip_count
 from shardlens.analysis.values.axes import MeshAxes
-from shardlens.model.dtypes import array_bytes, jax_type
+from shardlens.model.dtypes import array_bytes, jax_name
 from shardlens.model.hlo.graph import Computation, Graph, Instruction, integer, word
 from shardlens.model.hlo.origin import Origin
 from shardlens.model.hlo.shapes import Array, Shape, parse_shape
@@ -71,7 +71,7 @@ class Node:
 
     @property
     def dtype(self) -> str:
-        return jax_type(self.array.element, ()).removesuffix("[]")
+        return jax_name(self.array.element)
 
     @property
     def spec(self) -> tuple[Axes, ...]:
@@ -131,7 +131,7 @@ class Intermediates:
         """In program order."""
         entry = graph.entry
         assert entry and entry.root
-        parameters = sorted((i for i in entry.instructions if i.opcode == "parameter"), key=lambda i: i.index or 0)
+        parameters = sorted(graph.parameters, key=lambda i: i.index or 0)
         given = [self._make(parameter, "parameter", [], _Frame()) for parameter in parameters]
         self.arguments = _flat(given)
         for number, node in enumerate(self.arguments):

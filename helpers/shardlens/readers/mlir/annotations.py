@@ -19,7 +19,8 @@ from shardlens.readers.mlir.attributes import (
 )
 from shardlens.readers.mlir.gspmd import Tiling, parse_tiling
 from shardlens.readers.mlir.module import MlirModule
-from shardlens.readers.mlir.syntax import STRING, VALUE, Op, Span, descend
+from shardlens.readers.mlir.syntax import VALUE, Op, Span, descend
+from shardlens.readers.text.lines import STRING
 
 _KEY = "mhlo.sharding"
 _ANY_KEY = re.compile(

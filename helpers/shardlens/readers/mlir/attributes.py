@@ -13,7 +13,8 @@ from shardlens.model.limits import MAX_NESTING
 from shardlens.model.mesh import Groups
 from shardlens.model.units import plural
 from shardlens.readers.groups import device_count
-from shardlens.readers.mlir.syntax import NUMBER, STRING, SYMBOL, Op, Span
+from shardlens.readers.mlir.syntax import NUMBER, SYMBOL, Op, Span
+from shardlens.readers.text.lines import STRING
 
 _MARK = re.compile(rf"{STRING}|->|[(\[{{<>}}\]),:]")
 _ALIAS = re.compile(rf"{STRING}|[#!][\w$.\-]++")

@@ -18,7 +18,8 @@ from shardlens.readers.mlir.attributes import attribute, call_target, dense_rows
 from shardlens.readers.mlir.known_values import Scope
 from shardlens.readers.mlir.module import MlirModule
 from shardlens.readers.mlir.shardy import ShardySharding, axis_name, axis_refs, local, named_mesh
-from shardlens.readers.mlir.syntax import NUMBER, STRING, Op
+from shardlens.readers.mlir.syntax import NUMBER, Op
+from shardlens.readers.text.lines import STRING
 
 _KINDS = {kind.replace("-", "_"): kind for kind in COLLECTIVES} | {"cross_replica_sum": "all-reduce"}
 _CUSTOM_CALLS = {"ragged_all_to_all": "ragged-all-to-all"} | {f"{kind}-start": kind for kind in COLLECTIVES}

@@ -11,7 +11,8 @@ from shardlens.readers.mlir.attributes import attribute, call_target, entries, p
 from shardlens.readers.mlir.collectives import kind_of
 from shardlens.readers.mlir.gspmd import check_sharding
 from shardlens.readers.mlir.module import MlirModule, modules_in
-from shardlens.readers.mlir.syntax import STRING, descend
+from shardlens.readers.mlir.syntax import descend
+from shardlens.readers.text.lines import STRING
 
 _SHARDING = re.compile(rf'(?<![\w.])"?mhlo\.(?:sharding|spmd_output_sharding)"?\s*=\s*({STRING}|#[\w$.\-]++)|{STRING}')
 _KEY = re.compile(rf'[{{,]\s*+"?([A-Za-z_][\w$.\-]{{5,30}}+)"?\s*+=\s*+(?=(.?.?))|{STRING}')

@@ -9,7 +9,8 @@ from shardlens.model.units import first_few
 from shardlens.readers.mlir.attributes import attribute, call_target, unquote
 from shardlens.readers.mlir.collectives import kind_of
 from shardlens.readers.mlir.module import MlirModule
-from shardlens.readers.mlir.syntax import STRING, SYMBOL, VALUE, Op, Region, Tree, descend
+from shardlens.readers.mlir.syntax import SYMBOL, VALUE, Op, Region, Tree, descend
+from shardlens.readers.text.lines import STRING
 
 _VALUES = re.compile(rf"{STRING}|({VALUE})")
 _GAP = re.compile(r"\n[ \t]*[\[(<]?(?:\.\.\.|…)")

@@ -8,7 +8,7 @@ from shardlens.model.errors import ShardlensError
 from shardlens.model.hlo.graph import integers
 from shardlens.model.units import plural
 from shardlens.readers.groups import device_count, iota
-from shardlens.readers.mlir.syntax import STRING
+from shardlens.readers.text.lines import STRING
 
 _LIST = r"\d{1,9}(?:,\d{1,9})*+"
 _TILED = re.compile(

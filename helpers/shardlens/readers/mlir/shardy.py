@@ -10,7 +10,8 @@ from shardlens.model.mesh import Mesh
 from shardlens.model.units import plural
 from shardlens.readers.groups import AxisRef, device_count
 from shardlens.readers.mlir.attributes import attribute, items, unquote
-from shardlens.readers.mlir.syntax import NUMBER, STRING
+from shardlens.readers.mlir.syntax import NUMBER
+from shardlens.readers.text.lines import STRING
 
 _AXIS = re.compile(rf"({STRING})(?:\s*:\s*\(({NUMBER})\)\s*({NUMBER}))?")
 _SHARDING = re.compile(rf"{STRING}|(<\s*+(?:@|mesh\s*+<))")

@@ -12,8 +12,8 @@ from functools import cached_property
 
 from shardlens.model.errors import ShardlensError
 from shardlens.model.limits import MAX_NESTING
+from shardlens.readers.text.lines import STRING
 
-STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 NUMBER = r"\d{1,18}(?!\d)"
 VALUE = r"%[\w$.\-]++"
 SYMBOL = rf"@(?:[\w$.\-]++|{STRING})"

@@ -18,7 +18,8 @@ from shardlens.readers.mlir.collectives import Exchange, channel, kind_of, read_
 from shardlens.readers.mlir.known_values import Scope, count_iterations, enter_loop
 from shardlens.readers.mlir.module import MlirModule
 from shardlens.readers.mlir.shardy import axis_name, axis_refs
-from shardlens.readers.mlir.syntax import STRING, Op, Region, descend
+from shardlens.readers.mlir.syntax import Op, Region, descend
+from shardlens.readers.text.lines import STRING
 
 MAX_COLLECTIVES = 1 << 17
 """Each call site lists its callee's collectives again, so a short text can stand for very many."""
